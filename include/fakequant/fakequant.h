@@ -1,0 +1,9 @@
+#pragma once
+
+#include "fakequant/context.h"
+#include "fakequant/error.h"
+#include "fakequant/format.h"
+#include "fakequant/functors.h"
+#include "fakequant/paddle_functors.h"
+#include "fakequant/scheme.h"
+#include "fakequant/tensor.h"

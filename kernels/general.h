@@ -1,0 +1,38 @@
+#pragma once
+
+// The operators for any format and scheme, as every framework calls them. Outputs are allocated by
+// the caller. Scales are float32, or float64 for float64 x.
+
+#include <optional>
+
+#include "fakequant/functors.h"
+#include "kernels/buffer.h"
+
+namespace fakequant::kernels {
+
+struct ScaleBuffers {
+  std::optional<Buffer> scale, range, zero_point, tensor_scale;
+};
+
+// The dtype of the codes that Quantize writes.
+FAKEQUANT_API DType CodeDType(const Format& format);
+
+FAKEQUANT_API void Cast(const Device& device, const Buffer& x, const Format& format,
+                        const CastOptions& options, const Buffer& out);
+
+FAKEQUANT_API void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
+                                const ScaleBuffers& given, const Randomness& random,
+                                const Buffer& out);
+
+FAKEQUANT_API void ClippedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
+                                   const Scheme& scheme, const ScaleBuffers& given,
+                                   const Randomness& random, const Buffer& x_grad);
+
+FAKEQUANT_API void Quantize(const Device& device, const Buffer& x, const Scheme& scheme,
+                            const ScaleBuffers& given, const Randomness& random,
+                            const Buffer& codes, const ScaleBuffers& used);
+
+FAKEQUANT_API void Dequantize(const Device& device, const Buffer& codes, const Scheme& scheme,
+                              const ScaleBuffers& scales, const Buffer& out);
+
+}  // namespace fakequant::kernels
