@@ -30,7 +30,9 @@ FAKEQUANT_API std::string ShapeText(const Shape& shape);
 
 std::string Join(const std::vector<std::string>& names, std::string_view separator = ", ");
 
-// Lower case, with no white space.
+constexpr size_t kLongestText = 1000;
+
+// Lower case, with no white space. Refuses more than kLongestText characters.
 std::string Normalize(std::string_view text);
 
 // Throws, naming the valid names that are nearest to `given`.

@@ -77,8 +77,8 @@ void Dispatch(const Device& device, const char* name, DType dtype, const Body& b
           case DType::kFloat64:
             return body(context, double{});
           default:
-            internal::Fail<InvalidType>(name, " must be float16, bfloat16, float32 or float64, got ",
-                                        Name(dtype));
+            internal::Fail<InvalidType>(
+                name, " must be float16, bfloat16, float32 or float64, got ", Name(dtype));
         }
       },
       device);

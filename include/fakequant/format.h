@@ -39,6 +39,9 @@ class FAKEQUANT_API Format {
   static Format Float(int exponent_bits, int mantissa_bits, std::optional<int> bias = std::nullopt,
                       Specials specials = Specials::kIeee);
 
+  // float8_e8m0fnu, for scales only: powers of two, with no sign and no zero.
+  static Format E8m0();
+
   // Reads "int4", "uint8_narrow", "float8_e4m3fn" or "e5m3b15_ieee", in any letter case.
   static Format Parse(std::string_view name);
 
@@ -51,7 +54,6 @@ class FAKEQUANT_API Format {
   bool is_integer() const { return exponent_bits_ == 0; }
   bool is_signed() const { return signed_; }
   bool is_narrow() const { return narrow_; }
-  // float8_e8m0fnu: powers of two, with no sign and no zero.
   bool is_scale_only() const { return !is_integer() && !signed_; }
   bool has_nan() const { return specials_ != Specials::kNone; }
 

@@ -1,0 +1,161 @@
+#include "fakequant/format.h"
+
+#include <cmath>
+#include <regex>
+#include <tuple>
+#include <utility>
+
+#include "core/names.h"
+#include "core/text.h"
+
+namespace fakequant {
+namespace {
+
+using internal::Concat;
+using internal::Fail;
+
+const std::vector<std::pair<std::string, Format>>& NamedFloats() {
+  static const std::vector<std::pair<std::string, Format>> kFormats = {
+      {"bfloat16", Format::Float(8, 7)},
+      {"float16", Format::Float(5, 10)},
+      {"float8_e4m3fn", Format::Float(4, 3, 7, Specials::kFn)},
+      {"float8_e4m3fnuz", Format::Float(4, 3, 8, Specials::kFnuz)},
+      {"float8_e4m3b11fnuz", Format::Float(4, 3, 11, Specials::kFnuz)},
+      {"float8_e5m2", Format::Float(5, 2)},
+      {"float8_e5m2fnuz", Format::Float(5, 2, 16, Specials::kFnuz)},
+      {"float8_e4m3", Format::Float(4, 3)},
+      {"float8_e3m4", Format::Float(3, 4)},
+      {"float6_e2m3fn", Format::Float(2, 3, 1, Specials::kNone)},
+      {"float6_e3m2fn", Format::Float(3, 2, 3, Specials::kNone)},
+      {"float4_e2m1fn", Format::Float(2, 1, 1, Specials::kNone)},
+      {"float8_e8m0fnu", Format::E8m0()},
+      {"float32", Format::Float(8, 23)},
+  };
+  return kFormats;
+}
+
+void CheckBetween(const char* name, int value, int least, int most) {
+  if (value < least || value > most) {
+    Fail(name, " must be from ", least, " to ", most, ", got ", value);
+  }
+}
+
+// Libraries disagree on what "e4m3" and "fp8" mean, so a part of a name is never guessed at.
+void FailIfPartOfNames(std::string_view given, const std::string& text) {
+  const std::string part = std::regex_replace(text, std::regex("^fp"), "float");
+  if (!std::regex_search(part, std::regex(R"(^(float\d+_?)?e\dm\d|^float\d+$)"))) return;
+  std::vector<std::string> candidates;
+  for (const auto& [name, format] : NamedFloats()) {
+    if (name.find(part) != std::string::npos && !format.is_scale_only()) candidates.push_back(name);
+  }
+  if (candidates.empty()) return;
+  Fail("format '", given, "' is ambiguous; use the full name: ", internal::Join(candidates));
+}
+
+}  // namespace
+
+Format Format::Int(int bits, bool is_signed, bool narrow) {
+  CheckBetween("bits", bits, 2, 16);
+  Format format;
+  format.mantissa_bits_ = is_signed ? bits - 1 : bits;
+  format.signed_ = is_signed;
+  format.narrow_ = narrow;
+  return format;
+}
+
+Format Format::Float(int exponent_bits, int mantissa_bits, std::optional<int> bias,
+                     Specials specials) {
+  CheckBetween("exponent_bits", exponent_bits, 2, 8);
+  CheckBetween("mantissa_bits", mantissa_bits, 0, 23);
+  if (specials == Specials::kIeee && mantissa_bits == 0) {
+    Fail("specials='ieee' needs mantissa_bits of at least 1 to tell NaN from inf, got 0");
+  }
+  Format format;
+  format.exponent_bits_ = exponent_bits;
+  format.mantissa_bits_ = mantissa_bits;
+  format.bias_ = bias.value_or((1 << (exponent_bits - 1)) - 1);
+  format.specials_ = specials;
+  CheckBetween("bias", format.bias_, 0, 128);
+  return format;
+}
+
+Format Format::E8m0() {
+  Format format = Float(8, 0, 127, Specials::kFn);
+  format.signed_ = false;
+  return format;
+}
+
+std::optional<Format> internal::FindFormat(std::string_view name) {
+  const std::string text = Normalize(name);
+  for (const auto& [known, format] : NamedFloats()) {
+    if (text == known) return format;
+  }
+  static const std::regex kInteger(R"((u?)int(\d{1,4})(_narrow)?)");
+  static const std::regex kCustom(R"(e(\d{1,4})m(\d{1,4})b(\d{1,4})_([a-z]+))");
+  std::smatch parts;
+  if (std::regex_match(text, parts, kInteger)) {
+    const int bits = std::stoi(parts[2]);
+    CheckBetween(("the bits of format " + text).c_str(), bits, 2, 16);
+    return Format::Int(bits, parts[1].length() == 0, parts[3].matched);
+  }
+  if (std::regex_match(text, parts, kCustom)) {
+    return Format::Float(std::stoi(parts[1]), std::stoi(parts[2]), std::stoi(parts[3]),
+                         ParseSpecials(parts[4].str()));
+  }
+  FailIfPartOfNames(name, text);
+  return std::nullopt;
+}
+
+Format Format::Parse(std::string_view name) {
+  if (const std::optional<Format> format = internal::FindFormat(name)) return *format;
+  internal::FailUnknown("format", name, Names());
+}
+
+std::vector<std::string> Format::Names() {
+  std::vector<std::string> names;
+  for (const bool is_signed : {true, false}) {
+    for (int bits = 2; bits <= 16; ++bits) names.push_back(Int(bits, is_signed).name());
+  }
+  for (const auto& [name, format] : NamedFloats()) names.push_back(name);
+  return names;
+}
+
+std::string Format::name() const {
+  if (is_integer()) return Concat(signed_ ? "int" : "uint", bits(), narrow_ ? "_narrow" : "");
+  for (const auto& [known, format] : NamedFloats()) {
+    if (format == *this) return known;
+  }
+  return Concat("e", exponent_bits_, "m", mantissa_bits_, "b", bias_, "_",
+                internal::NameOf(specials_));
+}
+
+double Format::max() const {
+  const int64_t unit = int64_t{1} << mantissa_bits_;
+  if (is_integer()) return static_cast<double>(unit - 1);
+  const int64_t reserved = specials_ == Specials::kIeee ? unit : specials_ == Specials::kFn ? 1 : 0;
+  const int64_t code = (unit << exponent_bits_) - 1 - reserved;
+  const int exponent = static_cast<int>(code >> mantissa_bits_) - bias_;
+  return std::ldexp(static_cast<double>(unit + (code & (unit - 1))), exponent - mantissa_bits_);
+}
+
+double Format::min() const {
+  if (is_integer()) return (signed_ ? -max() - 1 : 0) + (narrow_ ? 1 : 0);
+  return signed_ ? -max() : std::ldexp(1.0, -bias_);
+}
+
+bool Format::operator==(const Format& other) const {
+  const auto fields = [](const Format& f) {
+    return std::tie(f.exponent_bits_, f.mantissa_bits_, f.bias_, f.specials_, f.signed_, f.narrow_);
+  };
+  return fields(*this) == fields(other);
+}
+
+Rounding ParseRounding(std::string_view name) {
+  return internal::ParseName<Rounding>("rounding", name);
+}
+
+Specials ParseSpecials(std::string_view name) {
+  return internal::ParseName<Specials>("specials", name);
+}
+
+}  // namespace fakequant

@@ -1,0 +1,90 @@
+#include "fakequant/scheme.h"
+
+#include "core/checks.h"
+#include "core/names.h"
+#include "core/text.h"
+
+namespace fakequant {
+namespace {
+
+using internal::Fail;
+using internal::NameOf;
+
+void CheckBlock(const Scheme& scheme) {
+  const std::vector<int64_t>& block = scheme.block;
+  const bool run = block.size() == 1 && (block[0] > 0 || block[0] == -1);
+  const bool tile = block.size() == 2 && block[0] > 0 && block[1] > 0;
+  if (!block.empty() && !run && !tile) {
+    Fail("block must be a positive length, -1 for a whole axis, or two positive lengths, got ",
+         block.size() == 1 ? std::to_string(block[0]) : internal::ShapeText(block));
+  }
+  if (tile && (scheme.axis || scheme.axis_role != AxisRole::kIndex)) {
+    Fail("axis must be None when block is a tile, which always covers the last two axes");
+  }
+}
+
+void CheckRule(const Scheme& scheme) {
+  if (!scheme.scale_rule) return;
+  const bool for_asymmetric = *scheme.scale_rule <= ScaleRule::kNudge;
+  if (for_asymmetric ? scheme.symmetric : scheme.scale_format != ScaleFormat::kE8m0) {
+    Fail("scale_rule '", NameOf(*scheme.scale_rule), "' needs ",
+         for_asymmetric ? "symmetric=false" : "scale_format=float8_e8m0fnu");
+  }
+}
+
+}  // namespace
+
+void Scheme::Check() const {
+  internal::CheckHoldsValues(format);
+  CheckBlock(*this);
+  if (!symmetric && !format.is_integer()) {
+    Fail("symmetric=false needs an integer format, got ", format.name());
+  }
+  if (!symmetric && scale_format >= ScaleFormat::kE8m0) {
+    Fail("symmetric=false needs a scale_format of float32, bfloat16 or float16, got ",
+         NameOf(scale_format));
+  }
+  if (symmetric && format.min() > 0) {
+    Fail("format ", format.name(), " has no code for 0, so it needs symmetric=false");
+  }
+  CheckRule(*this);
+  if (arithmetic == Arithmetic::kPaddle) {
+    if (!symmetric || scale_format != ScaleFormat::kFloat32) {
+      Fail("arithmetic 'paddle' needs a symmetric scheme with scale_format float32, got '",
+           ToString(), "'");
+    }
+    internal::CheckFitsPaddle(format);
+  }
+}
+
+std::optional<ScaleRule> Scheme::EffectiveRule() const {
+  if (scale_rule) return scale_rule;
+  if (!symmetric) return ScaleRule::kCover;
+  if (scale_format == ScaleFormat::kE8m0) return ScaleRule::kFloor;
+  return std::nullopt;
+}
+
+Shape Scheme::ScaleShape(const Shape& shape) const {
+  CheckBlock(*this);
+  if (axis_role != AxisRole::kIndex) {
+    Fail("axis '", axis_role == AxisRole::kOut ? "out" : "in",
+         "' is for layers, which know their layout; give an integer here");
+  }
+  if (block.empty()) return axis ? Shape{shape[internal::ResolveAxis(*axis, shape)]} : Shape{};
+  Shape result = shape;
+  if (block.size() == 1) {
+    int64_t& length = result[internal::ResolveAxis(axis.value_or(-1), shape)];
+    length = block[0] == -1 ? 1 : internal::CeilDivide(length, block[0]);
+    return result;
+  }
+  if (shape.size() < 2) {
+    Fail("block is a tile, so x needs at least 2 axes, got shape ", internal::ShapeText(shape));
+  }
+  for (size_t i = 0; i < 2; ++i) {
+    int64_t& length = result[shape.size() - 2 + i];
+    length = internal::CeilDivide(length, block[i]);
+  }
+  return result;
+}
+
+}  // namespace fakequant

@@ -1,0 +1,82 @@
+// Every functor on the CPU.
+
+#include <algorithm>
+#include <mutex>
+#include <vector>
+
+#include "fakequant/context.h"
+#include "funcs/cpu/panel.h"
+#include "funcs/cpu/schedule.h"
+#include "funcs/lane.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <typename T>
+PanelKernels<T> KernelsFor([[maybe_unused]] const CPUContext& context) {
+#ifdef __x86_64__
+  if (context.isa_level() == 2) return avx512::Kernels<T>();
+  if (context.isa_level() == 1) return avx2::Kernels<T>();
+#endif
+  return baseline::Kernels<T>();
+}
+
+template <typename T, typename W = ScaleType<T>>
+void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statistic statistic,
+            Key<ScaleType<T>>* high, Key<ScaleType<T>>* low) {
+  const PanelKernels<T> kernels = KernelsFor<T>(context);
+  const Schedule schedule(tiling, /*fuse=*/false);
+  std::fill_n(high, tiling.groups, 0);
+  if (statistic.two_sided) std::fill_n(low, tiling.groups, 0);
+  std::mutex mutex;
+  schedule.ForEachPanel(/*backward=*/false, [&](const Panel& panel) {
+    Tables<W> tables;
+    kernels.reduce(x, nullptr, panel, statistic, tables);
+    std::unique_lock<std::mutex> lock(mutex, std::defer_lock);
+    if (!schedule.holds_whole_groups()) lock.lock();
+    const auto merge = [&](const Key<W>* from, Key<W>* into) {
+      for (int64_t i = 0, count = panel.groups; i < count; ++i)
+        into[i] = std::max(into[i], from[i]);
+    };
+    merge(tables.high, high + panel.first_group);
+    if (statistic.two_sided) merge(tables.low, low + panel.first_group);
+  });
+}
+
+template <typename T, typename W = ScaleType<T>>
+void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
+  const PanelKernels<T> kernels = KernelsFor<T>(context);
+  const ScalePlan<W>& plan = job.plan;
+  const auto* const x = static_cast<const T*>(job.x);
+  const Schedule schedule(job.tiling, /*fuse=*/plan.computed);
+  const bool fused = plan.computed && schedule.holds_whole_groups();
+  const bool two_passes = plan.computed && !fused;
+
+  std::vector<Key<W>> keys(two_passes ? 2 * job.tiling.groups : 0);
+  Key<W>* const high = keys.data();
+  Key<W>* const low = high + keys.size() / 2;
+  if (two_passes) Reduce<T>(context, x, job.tiling, plan.statistic, high, low);
+
+  const T* const out = job.recipe.output == Output::kCode ? x : static_cast<const T*>(job.out);
+  schedule.ForEachPanel(/*backward=*/two_passes, [&](const Panel& panel) {
+    Tables<W> tables;
+    if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
+    kernels.solve(plan, panel, two_passes ? high + panel.first_group : tables.high,
+                  two_passes ? low + panel.first_group : tables.low, tables);
+    kernels.map(job, panel, fused, tables);
+  });
+}
+
+template <typename Op>
+void ForEach(const CPUContext& /*context*/, int64_t count, const Op& op) {
+  for (int64_t i = 0; i < count; ++i) op(i);
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND
+
+#include "funcs/instantiate.h"
+
+namespace fakequant {
+
+FAKEQUANT_INSTANTIATE(CPUContext);
+
+}  // namespace fakequant

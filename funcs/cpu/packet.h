@@ -1,0 +1,227 @@
+#pragma once
+
+// Eigen's packets as a lane type. Eigen 3.4 has no usable integer packets, masks or partial loads,
+// so those come from the compiler's vector operators and, where it pays, from intrinsics.
+
+#include <Eigen/Core>
+#include <cstdint>
+#include <utility>
+
+#include "fakequant/tensor.h"
+#include "funcs/lane.h"
+#include "funcs/philox.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <typename W>
+using EigenPacket = typename Eigen::internal::packet_traits<W>::type;
+
+template <typename W>
+constexpr int kLanes = sizeof(EigenPacket<W>) / sizeof(W);
+
+template <typename Element, int kCount>
+struct VectorType {
+  typedef Element Type  // NOLINT(modernize-use-using): the attribute needs a typedef
+      __attribute__((vector_size(sizeof(Element) * kCount)));
+};
+
+template <typename Element, int kCount>
+using Vector = typename VectorType<Element, kCount>::Type;
+
+template <typename W>
+using Packet = Vector<W, kLanes<W>>;
+
+template <typename W>
+struct PacketLane {
+  using V = Packet<W>;
+  using Scalar = W;
+  static constexpr int kSize = kLanes<W>;
+  using Bits = Vector<Word<W>, kSize>;
+  using Keys = Vector<Key<W>, kSize>;
+  using Native = EigenPacket<W>;
+
+  static FQ_INLINE V Splat(W value) { return BitCast<V>(Eigen::internal::pset1<Native>(value)); }
+  static FQ_INLINE W Get(V lane, int index) { return lane[index]; }
+  static FQ_INLINE void Set(V& lane, int index, W value) { lane[index] = value; }
+  static FQ_INLINE V Floor(V a) { return BitCast<V>(Eigen::internal::pfloor(BitCast<Native>(a))); }
+
+#ifdef EIGEN_VECTORIZE_SSE
+  static FQ_INLINE V Min(V a, V b) { return Eigen::internal::pmin<Native>(a, b); }
+  static FQ_INLINE V Max(V a, V b) { return Eigen::internal::pmax<Native>(a, b); }
+#else
+  // Elsewhere Eigen's differ from std::min and std::max on NaN and on the sign of zero.
+  static FQ_INLINE V Min(V a, V b) { return b < a ? b : a; }
+  static FQ_INLINE V Max(V a, V b) { return a < b ? b : a; }
+#endif
+
+  static FQ_INLINE bool AnyAbove(V a, V limit) {
+#if defined(EIGEN_VECTORIZE_AVX512)
+    if constexpr (sizeof(W) == 4)
+      return _mm512_cmp_ps_mask(a, limit, _CMP_GT_OQ) != 0;
+    else
+      return _mm512_cmp_pd_mask(a, limit, _CMP_GT_OQ) != 0;
+#else
+    return Eigen::internal::predux_any(BitCast<EigenPacket<float>>(a > limit));
+#endif
+  }
+};
+
+template <>
+struct Lane<Packet<float>> : PacketLane<float> {};
+template <>
+struct Lane<Packet<double>> : PacketLane<double> {};
+
+// Reads the first `count` elements, and no memory past them. The other lanes are 0.
+template <typename Result, typename Element>
+FQ_INLINE Result LoadVector(const Element* from, int count) {
+  constexpr int kCount = sizeof(Result) / sizeof(Element);
+  Result result{};
+  if (count == kCount) {
+    __builtin_memcpy(&result, from, sizeof(Result));
+    return result;
+  }
+#ifdef EIGEN_VECTORIZE_AVX512
+  const uint64_t bytes = (uint64_t{1} << (count * sizeof(Element))) - 1;
+  const __m512i loaded = _mm512_maskz_loadu_epi8(bytes, from);
+  __builtin_memcpy(&result, &loaded, sizeof(Result));
+#else
+  __builtin_memcpy(&result, from, count * sizeof(Element));
+#endif
+  return result;
+}
+
+template <typename Element, typename Source>
+FQ_INLINE void StoreVector(Element* to, Source source, int count) {
+  constexpr int kCount = sizeof(Source) / sizeof(Element);
+  if (count == kCount) {
+    __builtin_memcpy(to, &source, sizeof(Source));
+    return;
+  }
+#ifdef EIGEN_VECTORIZE_AVX512
+  __m512i wide = _mm512_setzero_si512();
+  __builtin_memcpy(&wide, &source, sizeof(Source));
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << (count * sizeof(Element))) - 1, wide);
+#else
+  __builtin_memcpy(to, &source, count * sizeof(Element));
+#endif
+}
+
+// Unsigned integers of any width, one to a lane of V.
+template <typename V, typename Element>
+FQ_INLINE BitsOf<V> LoadWidened(const Element* from, int count) {
+  const auto narrow = LoadVector<Vector<Element, Lane<V>::kSize>>(from, count);
+  // GCC 12 widens each half of the vector separately.
+#if defined(EIGEN_VECTORIZE_AVX512)
+  if constexpr (sizeof(Element) == 2 && sizeof(ScalarOf<V>) == 4) {
+    return BitCast<BitsOf<V>>(_mm512_cvtepu16_epi32(BitCast<__m256i>(narrow)));
+  } else if constexpr (sizeof(Element) == 1 && sizeof(ScalarOf<V>) == 4) {
+    return BitCast<BitsOf<V>>(_mm512_cvtepu8_epi32(BitCast<__m128i>(narrow)));
+  }
+#elif defined(EIGEN_VECTORIZE_AVX2)
+  if constexpr (sizeof(Element) == 2 && sizeof(ScalarOf<V>) == 4) {
+    return BitCast<BitsOf<V>>(_mm256_cvtepu16_epi32(BitCast<__m128i>(narrow)));
+  } else if constexpr (sizeof(Element) == 1 && sizeof(ScalarOf<V>) == 4) {
+    return BitCast<BitsOf<V>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BitCast<int64_t>(narrow))));
+  }
+#endif
+  return __builtin_convertvector(narrow, BitsOf<V>);
+}
+
+template <typename V, typename Element>
+FQ_INLINE void StoreNarrowed(Element* to, BitsOf<V> bits, int count) {
+  StoreVector(to, __builtin_convertvector(bits, Vector<Element, Lane<V>::kSize>), count);
+}
+
+template <typename T>
+FQ_INLINE Packet<ScaleType<T>> LoadPacket(const T* from, int count) {
+  using V = Packet<ScaleType<T>>;
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    return FromBfloat16<V>(LoadWidened<V>(&from->bits, count));
+  } else if constexpr (std::is_same_v<T, float16>) {
+    const auto bits = LoadVector<Vector<uint16_t, kLanes<float>>>(&from->bits, count);
+#if defined(EIGEN_VECTORIZE_AVX512)
+    return Eigen::internal::half2float(Eigen::internal::Packet16h(BitCast<__m256i>(bits)));
+#elif defined(EIGEN_VECTORIZE_AVX2)
+    return Eigen::internal::half2float(Eigen::internal::Packet8h(BitCast<__m128i>(bits)));
+#else
+    V values{};
+    FQ_EACH(i, kLanes<float>) values[i] = Eigen::numext::bit_cast<Eigen::half, uint16_t>(bits[i]);
+    return values;
+#endif
+  } else {
+    return LoadVector<V>(from, count);
+  }
+}
+
+template <typename T>
+FQ_INLINE void StorePacket(T* to, Packet<ScaleType<T>> values, int count) {
+  using V = Packet<ScaleType<T>>;
+  if constexpr (std::is_same_v<T, bfloat16>) {
+    StoreNarrowed<V>(&to->bits, ToBfloat16(values), count);
+  } else if constexpr (std::is_same_v<T, float16>) {
+#ifdef EIGEN_VECTORIZE_AVX2
+    StoreVector(&to->bits, Eigen::internal::float2half(EigenPacket<float>(values)).m_val, count);
+#else
+    Vector<uint16_t, kLanes<float>> bits{};
+    FQ_EACH(i, kLanes<float>) bits[i] = Eigen::numext::bit_cast<uint16_t>(Eigen::half(values[i]));
+    StoreVector(&to->bits, bits, count);
+#endif
+  } else {
+    StoreVector(to, values, count);
+  }
+}
+
+// 0, 1, 2, ...
+template <typename Element, int kCount>
+FQ_INLINE Vector<Element, kCount> Iota() {
+  Vector<Element, kCount> result{};
+  FQ_EACH(i, kCount) result[i] = i;
+  return result;
+}
+
+template <typename Element, int kCount>
+FQ_INLINE Element LargestLane(Vector<Element, kCount> keys) {
+  if constexpr (kCount == 1) {
+    return keys[0];
+  } else if constexpr (sizeof(keys) <= 16) {
+    Element largest = keys[0];
+    FQ_EACH(i, kCount) largest = keys[i] > largest ? keys[i] : largest;
+    return largest;
+  } else {
+    struct Halves {
+      Vector<Element, kCount / 2> low, high;
+    };
+    const auto halves = BitCast<Halves>(keys);
+    return LargestLane<Element, kCount / 2>(halves.low < halves.high ? halves.high : halves.low);
+  }
+}
+
+using WidePacket = Vector<uint64_t, kLanes<double>>;
+
+// a[0], b[0], a[1], b[1], ...
+template <size_t... kIndex>
+FQ_INLINE void StoreInterleaved(uint64_t* to, WidePacket a, WidePacket b,
+                                std::index_sequence<kIndex...> /*lanes*/) {
+  constexpr int kSize = kLanes<double>;
+  StoreVector(to, WidePacket{(kIndex % 2 == 0 ? a : b)[kIndex / 2]...}, kSize);
+  StoreVector(to + kSize, WidePacket{((kSize + kIndex) % 2 == 0 ? a : b)[(kSize + kIndex) / 2]...},
+              kSize);
+}
+
+struct WidePacketMultiply {
+  FQ_INLINE WidePacket operator()(WidePacket a, uint32_t b) const {
+    // The compiler would use a full 64-bit product, at three times the cost.
+    const WidePacket wide = WidePacket{} + b;
+#if defined(EIGEN_VECTORIZE_AVX512)
+    return BitCast<WidePacket>(_mm512_mul_epu32(BitCast<__m512i>(a), BitCast<__m512i>(wide)));
+#elif defined(EIGEN_VECTORIZE_AVX2)
+    return BitCast<WidePacket>(_mm256_mul_epu32(BitCast<__m256i>(a), BitCast<__m256i>(wide)));
+#elif defined(EIGEN_VECTORIZE_SSE)
+    return BitCast<WidePacket>(_mm_mul_epu32(BitCast<__m128i>(a), BitCast<__m128i>(wide)));
+#else
+    return (a & 0xffffffffU) * wide;
+#endif
+  }
+};
+
+}  // namespace fakequant::FAKEQUANT_BACKEND

@@ -1,0 +1,62 @@
+#pragma once
+
+// The boundary between the CPU's scheduler, compiled once, and its inner loops, compiled for each
+// instruction set.
+
+#include <cstdint>
+
+#include "funcs/job.h"
+
+namespace fakequant::internal {
+
+// A rectangle of x whose rows all belong to the same groups: either part of one tile, or the same
+// rows of several tiles that lie side by side.
+struct Panel {
+  // Of the first element, and from one row to the next.
+  int64_t offset, stride;
+  int64_t rows, cols;
+  // How many columns each group takes. The last may take fewer.
+  int64_t run;
+  int64_t first_group, groups;
+  // True for the one panel that holds its groups' first elements.
+  bool leads;
+  // True to give each column its own lane and table entry, where runs are too short for packets.
+  bool by_column;
+};
+
+// The most groups in a panel or, if it goes by column, columns.
+constexpr int64_t kPanelWidth = 4096;
+// Room for a last, partial packet. It also keeps the tables from sharing cache sets.
+constexpr int64_t kTableLength = kPanelWidth + 80;
+
+// One entry for each of a panel's groups.
+template <typename W>
+struct alignas(64) Tables {
+  Key<W> high[kTableLength], low[kTableLength];
+  W forward[kTableLength], backward[kTableLength], zero_point[kTableLength];
+};
+
+template <typename T>
+struct PanelKernels {
+  using W = ScaleType<T>;
+  // Fills the tables' keys. If `out` is set, it is about to be written, and is fetched meanwhile.
+  void (*reduce)(const T* x, const T* out, const Panel& panel, Statistic statistic,
+                 Tables<W>& tables);
+  // Fills the tables' steps from keys, which start at the panel's first group.
+  void (*solve)(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
+                Tables<W>& tables);
+  // `reduced` says that reduce has just seen this panel, so it is the next one that needs fetching.
+  void (*map)(const Job<W>& job, const Panel& panel, bool reduced, const Tables<W>& tables);
+};
+
+}  // namespace fakequant::internal
+
+#define FAKEQUANT_DECLARE_ISA(isa)     \
+  namespace fakequant::isa {           \
+  template <typename T>                \
+  internal::PanelKernels<T> Kernels(); \
+  }
+
+FAKEQUANT_DECLARE_ISA(baseline)
+FAKEQUANT_DECLARE_ISA(avx2)
+FAKEQUANT_DECLARE_ISA(avx512)

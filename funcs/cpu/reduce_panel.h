@@ -1,0 +1,134 @@
+#pragma once
+
+// The keys of each group of a panel.
+
+#include "funcs/cpu/packet.h"
+#include "funcs/cpu/panel.h"
+#include "funcs/cpu/prefetch.h"
+#include "funcs/keys.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <typename T, bool kTwoSided>
+class PanelReducer {
+  using W = ScaleType<T>;
+  using V = Packet<W>;
+  using Keys = KeysOf<V>;
+  static constexpr int kSize = kLanes<W>;
+  static constexpr int kUnroll = 4;
+
+  struct Extremes {
+    Keys high, low;
+  };
+
+ public:
+  FQ_INLINE PanelReducer(const T* x, const T* out, const Panel& panel, bool sees_non_finite)
+      : x_(x),
+        panel_(panel),
+        statistic_{kTwoSided, sees_non_finite},
+        // A short panel was fetched while the last one was mapped.
+        ahead_(out != nullptr && panel.rows == 1
+                   ? AddressOf(out, 0)
+                   : AddressOf(x, StreamAhead<T>(panel) * int64_t{sizeof(T)})) {}
+
+  FQ_INLINE void ByRun(Tables<W>& tables) const {
+    for (int64_t row = 0; row < panel_.rows; ++row) {
+      int64_t at = panel_.offset + row * panel_.stride;
+      const int64_t row_end = at + panel_.cols;
+      for (int64_t group = 0; group < panel_.groups; ++group, at += panel_.run) {
+        const Extremes run = Run(at, row_end - at < panel_.run ? row_end : at + panel_.run);
+        const auto fold = [&](Key<W>& entry, Keys keys) {
+          const Key<W> key = LargestLane<Key<W>, kSize>(keys);
+          entry = row == 0 ? key : MaxKey(entry, key);
+        };
+        fold(tables.high[group], run.high);
+        if (kTwoSided) fold(tables.low[group], run.low);
+      }
+    }
+  }
+
+  FQ_INLINE void ByColumn(Tables<W>& tables) const {
+    __builtin_memset(tables.high, 0, (panel_.cols + kSize) * sizeof(Key<W>));
+    if (kTwoSided) __builtin_memset(tables.low, 0, (panel_.cols + kSize) * sizeof(Key<W>));
+    int64_t row = 0;
+    for (; row + kUnroll <= panel_.rows; row += kUnroll) Rows<kUnroll>(row, tables);
+    for (; row < panel_.rows; ++row) Rows<1>(row, tables);
+    if (panel_.run == 1) return;
+    MergeColumns(tables.high);
+    if (kTwoSided) MergeColumns(tables.low);
+  }
+
+ private:
+  FQ_INLINE void Fold(int64_t at, int count, Extremes& extremes) const {
+    const V values = LoadPacket(x_ + at, count);
+    // Padding would count as a finite 0.
+    const auto real = [&](Keys keys) {
+      return count == kSize ? keys : Iota<Key<W>, kSize>() < count ? keys : Keys{};
+    };
+    extremes.high = MaxKey(extremes.high, real(HighKey(values, statistic_)));
+    if (kTwoSided) extremes.low = MaxKey(extremes.low, real(LowKey(values, statistic_)));
+  }
+
+  FQ_INLINE Extremes Run(int64_t at, int64_t end) const {
+    Extremes extremes{};
+    for (; at + kUnroll * kSize <= end; at += kUnroll * kSize) {
+      Prefetch<kUnroll * kSize * sizeof(T)>(ahead_ + at * sizeof(T));
+      FQ_EACH(i, kUnroll) Fold(at + int64_t{i} * kSize, kSize, extremes);
+    }
+    for (; at + kSize <= end; at += kSize) {
+      Prefetch<1>(ahead_ + at * sizeof(T));
+      Fold(at, kSize, extremes);
+    }
+    if (at < end) Fold(at, static_cast<int>(end - at), extremes);
+    return extremes;
+  }
+
+  // Several rows at a time, so that the tables are read and written less often than x.
+  template <int kRows>
+  FQ_INLINE void Rows(int64_t row, Tables<W>& tables) const {
+    const int64_t start = panel_.offset + row * panel_.stride;
+    const auto fold = [&](int64_t col, int count) {
+      Extremes extremes = {LoadVector<Keys>(tables.high + col, kSize), Keys{}};
+      if (kTwoSided) extremes.low = LoadVector<Keys>(tables.low + col, kSize);
+      FQ_EACH(i, kRows) {
+        const int64_t at = start + i * panel_.stride + col;
+        Prefetch<1>(AddressOf(x_, (at + kRows * panel_.stride) * int64_t{sizeof(T)}));
+        Fold(at, count, extremes);
+      }
+      StoreVector(tables.high + col, extremes.high, kSize);
+      if (kTwoSided) StoreVector(tables.low + col, extremes.low, kSize);
+    };
+    int64_t col = 0;
+    for (; col + kSize <= panel_.cols; col += kSize) fold(col, kSize);
+    if (col < panel_.cols) fold(col, static_cast<int>(panel_.cols - col));
+  }
+
+  FQ_INLINE void MergeColumns(Key<W>* keys) const {
+    for (int64_t group = 0, col = 0; group < panel_.groups; ++group) {
+      const int64_t end = panel_.cols - col < panel_.run ? panel_.cols : col + panel_.run;
+      Key<W> largest = 0;
+      for (; col < end; ++col) largest = MaxKey(largest, keys[col]);
+      keys[group] = largest;
+    }
+  }
+
+  const T* x_;
+  Panel panel_;
+  Statistic statistic_;
+  uintptr_t ahead_;
+};
+
+template <typename T>
+void ReducePanel(const T* x, const T* out, const Panel& panel, Statistic statistic,
+                 Tables<ScaleType<T>>& tables) {
+  const auto reduce = [&](const auto& reducer) {
+    panel.by_column ? reducer.ByColumn(tables) : reducer.ByRun(tables);
+  };
+  if (statistic.two_sided) {
+    reduce(PanelReducer<T, true>(x, out, panel, statistic.sees_non_finite));
+  } else {
+    reduce(PanelReducer<T, false>(x, out, panel, statistic.sees_non_finite));
+  }
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND

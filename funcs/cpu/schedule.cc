@@ -1,0 +1,97 @@
+#include "funcs/cpu/schedule.h"
+
+#include <algorithm>
+
+#include "core/checks.h"
+#include "core/thread_pool.h"
+
+namespace fakequant::internal {
+namespace {
+
+// All in elements.
+// What one thread takes at a time, and what makes it worth waking.
+constexpr int64_t kTask = 1 << 16;
+constexpr int64_t kLeastPerThread = 1 << 17;
+// A fused panel of one row stays in the first-level cache, and any fused panel in the second.
+constexpr int64_t kFusedRow = 1 << 10;
+constexpr int64_t kFusedMost = 1 << 17;
+// Narrower strips of a wide matrix waste the memory's bandwidth.
+constexpr int64_t kLeastStrip = 1 << 10;
+// Enough rows to repay a panel's table of steps.
+constexpr int64_t kLeastRows = 64;
+
+bool GoesByColumn(const Tiling& tiling) {
+  constexpr int64_t kWidestPacket = 16;
+  const bool whole_packets = tiling.tile_cols % kWidestPacket == 0;
+  // Spreading the steps over columns costs about a row's work, so more rows repay longer runs.
+  return tiling.tile_cols < kWidestPacket ||
+         (!whole_packets && tiling.tile_rows >= 8 && tiling.tile_cols < 16 * kWidestPacket);
+}
+
+}  // namespace
+
+Schedule::Cut::Cut(int64_t length, int64_t tile, int64_t span)
+    : length_(length), tile_(tile), span_(span), tiles_(CeilDivide(length, tile)) {
+  ratio_ = splits_tiles() ? CeilDivide(tile, span) : span / tile;
+  if (!splits_tiles()) span_ = ratio_ * tile;
+  const int64_t last_tile = length - (tiles_ - 1) * tile;
+  pieces_ = splits_tiles() ? (tiles_ - 1) * ratio_ + CeilDivide(last_tile, span)
+                           : CeilDivide(tiles_, ratio_);
+}
+
+Schedule::Cut::Piece Schedule::Cut::operator[](int64_t index) const {
+  if (!splits_tiles()) {
+    const int64_t start = index * span_;
+    const int64_t first = index * ratio_;
+    return {start, std::min(span_, length_ - start), first, std::min(ratio_, tiles_ - first), true};
+  }
+  const int64_t tile = index / ratio_;
+  const int64_t within = (index - tile * ratio_) * span_;
+  const int64_t start = tile * tile_ + within;
+  return {start, std::min({span_, tile_ - within, length_ - start}), tile, 1, within == 0};
+}
+
+Schedule::Schedule(const Tiling& tiling, bool fuse)
+    : tiling_(tiling), by_column_(GoesByColumn(tiling)) {
+  const int64_t run = tiling.tile_cols;
+  const int64_t widest = by_column_ ? kPanelWidth : std::min(run, kTask) * kPanelWidth;
+  // A multiple of 16 groups fills the packets that solve them.
+  const int64_t fused_row = run * (run < kFusedRow / 4 ? 16 * CeilDivide(kFusedRow, 16 * run) : 1);
+  const int64_t strip = tiling.tile_rows == 1 ? fused_row : run * CeilDivide(kLeastStrip, run);
+  int64_t span_cols = std::min({strip, widest, run * tiling.columns});
+  int64_t span_rows = tiling.tile_rows;
+  if (!fuse || span_rows * span_cols > kFusedMost) {
+    span_cols = std::min({kTask, widest, run * tiling.columns});
+    span_rows = std::min(span_rows, std::max(kTask / span_cols, by_column_ ? kLeastRows : 1));
+  }
+  rows_ = Cut(tiling.rows, tiling.tile_rows, span_rows);
+  cols_ = Cut(tiling.cols, run, span_cols);
+}
+
+void Schedule::ForEachPanel(bool backward, const std::function<void(const Panel&)>& visit) const {
+  const int64_t panels = tiling_.batches * rows_.pieces() * cols_.pieces();
+  const int64_t per_task = CeilDivide(kTask, rows_.span() * cols_.span());
+  const int64_t tasks = CeilDivide(panels, per_task);
+  ParallelFor(tasks, tiling_.size / kLeastPerThread, [&](int64_t task) {
+    const int64_t first = (backward ? tasks - 1 - task : task) * per_task;
+    int64_t col = first % cols_.pieces();
+    int64_t row = first / cols_.pieces() % rows_.pieces();
+    int64_t batch = first / cols_.pieces() / rows_.pieces();
+    for (int64_t left = std::min(per_task, panels - first); left > 0; --left) {
+      const Cut::Piece down = rows_[row];
+      const Cut::Piece across = cols_[col];
+      const int64_t band = batch * tiling_.bands + down.first_tile;
+      visit({(batch * tiling_.rows + down.start) * tiling_.cols + across.start, tiling_.cols,
+             down.length, across.length, std::min(tiling_.tile_cols, across.length),
+             band * tiling_.columns + across.first_tile, across.tiles, down.leads && across.leads,
+             by_column_});
+      if (++col < cols_.pieces()) continue;
+      col = 0;
+      if (++row < rows_.pieces()) continue;
+      row = 0;
+      ++batch;
+    }
+  });
+}
+
+}  // namespace fakequant::internal

@@ -1,0 +1,51 @@
+#pragma once
+
+// Cuts a tiling into panels, and shares them among threads. The cuts depend on the shape alone.
+
+#include <cstdint>
+#include <functional>
+
+#include "funcs/cpu/panel.h"
+
+namespace fakequant::internal {
+
+class Schedule {
+ public:
+  // If `fuse`, panels hold whole groups wherever those fit in cache.
+  Schedule(const Tiling& tiling, bool fuse);
+
+  bool holds_whole_groups() const { return !rows_.splits_tiles() && !cols_.splits_tiles(); }
+
+  // Calls visit(panel) for each panel, from several threads. `backward` starts at the end, which
+  // is what an earlier pass left in cache.
+  void ForEachPanel(bool backward, const std::function<void(const Panel&)>& visit) const;
+
+ private:
+  // Cuts one axis into pieces of `span`, each either part of one tile or several whole tiles.
+  class Cut {
+   public:
+    struct Piece {
+      int64_t start, length, first_tile, tiles;
+      bool leads;
+    };
+
+    Cut() = default;
+    Cut(int64_t length, int64_t tile, int64_t span);
+
+    bool splits_tiles() const { return span_ < tile_; }
+    int64_t span() const { return span_; }
+    int64_t pieces() const { return pieces_; }
+    Piece operator[](int64_t index) const;
+
+   private:
+    int64_t length_ = 0, tile_ = 0, span_ = 0, tiles_ = 0, pieces_ = 0;
+    // Pieces to a tile, or tiles to a piece.
+    int64_t ratio_ = 0;
+  };
+
+  Tiling tiling_;
+  bool by_column_;
+  Cut rows_, cols_;
+};
+
+}  // namespace fakequant::internal

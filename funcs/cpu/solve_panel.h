@@ -1,0 +1,54 @@
+#pragma once
+
+// The step of each group of a panel, a packet of groups at a time.
+
+#include "funcs/cpu/packet.h"
+#include "funcs/cpu/panel.h"
+#include "funcs/scales.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+// From one entry for each group to one for each column, in place.
+template <typename W>
+void SpreadOverColumns(const Panel& panel, W* table) {
+  int64_t col = panel.cols;
+  for (int64_t group = panel.groups - 1; group >= 0; --group) {
+    const W value = table[group];
+    while (col > group * panel.run) table[--col] = value;
+  }
+}
+
+template <typename W>
+void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
+                Tables<W>& tables) {
+  using V = Packet<W>;
+  constexpr int kSize = kLanes<W>;
+  for (int64_t i = 0; i < panel.groups; i += kSize) {
+    const int count = panel.groups - i < kSize ? static_cast<int>(panel.groups - i) : kSize;
+    const int64_t group = panel.first_group + i;
+    const auto keys = [&](bool present, const Key<W>* table) {
+      return present ? LoadVector<KeysOf<V>>(table + i, count) : KeysOf<V>{};
+    };
+    const auto load = [&](const auto* array) {
+      return LoadVector<Vector<std::decay_t<decltype(*array)>, kSize>>(array + group, count);
+    };
+    const Step<V> step =
+        SolveStep<V>(plan, keys(plan.computed, high), keys(plan.statistic.two_sided, low), load);
+    StoreVector(tables.forward + i, step.forward, kSize);
+    StoreVector(tables.backward + i, step.backward, kSize);
+    StoreVector(tables.zero_point + i, step.zero_point, kSize);
+    if (!panel.leads) continue;
+    if (plan.used_scale != nullptr) StoreVector(plan.used_scale + group, step.backward, count);
+    if (plan.used_zero_point != nullptr) {
+      StoreVector(plan.used_zero_point + group, step.zero_point, count);
+    }
+  }
+  if (!panel.by_column) return;
+  for (W* table : {tables.forward, tables.backward, tables.zero_point}) {
+    if (panel.run > 1) SpreadOverColumns(panel, table);
+    // A last, partial packet reads past the columns, and rubbish there could be slow.
+    StoreVector(table + panel.cols, Splat<V>(1), kSize);
+  }
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND

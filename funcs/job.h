@@ -1,0 +1,170 @@
+#pragma once
+
+// What a traversal is asked to do, as plain data. The host fills it in (funcs/plan.h), and every
+// backend reads it through the same formulas. W is the arithmetic's type, float or double.
+//
+// These types are shared by code for several instruction sets, so they have no member functions.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "fakequant/functors.h"
+
+namespace fakequant::internal {
+
+template <typename W>
+using Word = std::conditional_t<sizeof(W) == 8, uint64_t, uint32_t>;
+
+// A magnitude's bits, arranged so that a signed maximum reduces them: see funcs/keys.h.
+template <typename W>
+using Key = std::make_signed_t<Word<W>>;
+
+// Every granularity is a grid of tiles over x viewed as (batches, rows, cols). Each tile is one
+// group with one scale; tiles at the edges may be short. Groups are numbered in row-major order.
+//   per tensor:   1 x 1 x n,                      tiles of 1 x n
+//   per channel:  1 x outer x (channels * inner), tiles of outer x inner
+//   inner blocks: outer x length x inner,         tiles of block x 1
+// Where a tile is contiguous and all are whole, batches = rows = 1.
+struct Tiling {
+  int64_t batches, rows, cols;
+  int64_t tile_rows, tile_cols;
+  // Tiles down one batch, and across one row.
+  int64_t bands, columns;
+  // batches * bands * columns, and batches * rows * cols.
+  int64_t groups, size;
+};
+
+// What a reduction looks for.
+struct Statistic {
+  // The largest value and the most negative one, in place of the largest magnitude.
+  bool two_sided;
+  // NaN and inf win the maximum, in place of being left out.
+  bool sees_non_finite;
+};
+
+// The values of a format, and how to pick among them.
+template <typename W>
+struct Grid {
+  bool integer;
+  Rounding rounding;
+
+  // Below `first_normal` the spacing is constant, and adding `magic` rounds to it.
+  W first_normal, magic;
+  // From there up, rounding drops the low `dropped` bits.
+  int dropped;
+  Word<W> kept_mask, below_half;
+  // A code is odd if ((bits >> dropped) ^ odd_flip) & odd_mask is 1.
+  Word<W> odd_flip, odd_mask;
+
+  // The spacing at a value is max(its power of two, least_power) * spacing_ratio.
+  W least_power, spacing_ratio;
+  // A magnitude rounds up if its fraction of the spacing exceeds the threshold for its sign.
+  W positive_threshold, negative_threshold;
+  int random_bits;
+
+  W low, high;
+  // Added last: +0 removes the sign of zero, and -0 keeps it.
+  W zero;
+};
+
+// How levels are stored as codes.
+template <typename W>
+struct Coding {
+  int bytes;
+  // For a float format its sign bit; for a signed integer, that of the storage.
+  Word<W> sign;
+  Word<W> first_normal, largest, infinity, nan;
+  bool has_nan;
+  // The difference between W's exponent bias and the format's, at the code's exponent field.
+  Word<W> rebias;
+  // 1 if the format's smallest step is half of W's, else 0.
+  int finer;
+};
+
+enum class Scaling { kNone, kDivide, kMultiply };
+
+enum class Output {
+  kLevel,        // The rounded value, less the zero point.
+  kValue,        // level * scale
+  kPaddleValue,  // (level * range) / max_level
+  kCode,
+  kGradient,
+};
+
+// The steps from an element of x to an element of the output.
+template <typename W>
+struct Recipe {
+  // Clip x to the range first.
+  bool clips;
+  Scaling scaling;
+  // False if the input already holds levels.
+  bool rounds;
+  Grid<W> grid;
+  bool has_zero_point;
+  // Without saturation: what a finite value beyond each bound becomes, and 1 or NaN for an
+  // infinite one to be multiplied by.
+  bool saturates;
+  W above, below, infinite;
+  Output output;
+  W max_level;
+  // The largest finite value of the output's dtype.
+  W limit;
+  Coding<W> coding;
+};
+
+// An array of the caller's, and the values that it may hold.
+template <typename W>
+struct Given {
+  const W* data;
+  W least, most;
+  bool whole;
+};
+
+enum class ScaleMethod { kNone, kPaddle, kRatio, kCover, kNudge, kPowerOfTwo };
+
+// How each group gets its scale.
+template <typename W>
+struct ScalePlan {
+  ScaleMethod method;
+  // True if the traversal must reduce x, by `statistic`.
+  bool computed;
+  Statistic statistic;
+  // One value for each group, or absent.
+  Given<W> scale, range, zero_point;
+  // One value, or absent.
+  Given<W> tensor_scale, second_range;
+  // If present, a group whose key is that of a NaN gets a NaN scale.
+  const Key<W>* nan_keys;
+
+  // The limits of the format.
+  W low, high;
+  // A computed scale is rounded to `grid` if `narrow`, and always clamped to its limits.
+  bool narrow;
+  Grid<W> grid;
+  // The exponent is that of (a's bits + carry), less `max_exponent`, or else that of a / high.
+  Word<W> carry;
+  int max_exponent;
+  bool from_ratio;
+
+  // What Step::forward is: 1 / scale, or (1 / tensor_scale) / block scale, or else the scale.
+  bool inverts, inverts_in_two_steps;
+
+  // Where to report each group's scale (its range, for kPaddle) and zero point, or null.
+  W* used_scale;
+  W* used_zero_point;
+};
+
+// `x`, `out_grad` and `out` hold the traversal's element type, unless they hold codes.
+template <typename W>
+struct Job {
+  const void* x;
+  bool reads_codes;
+  const void* out_grad;
+  void* out;
+  Tiling tiling;
+  Recipe<W> recipe;
+  ScalePlan<W> plan;
+  Randomness random;
+};
+
+}  // namespace fakequant::internal

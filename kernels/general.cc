@@ -1,0 +1,88 @@
+#include "kernels/general.h"
+
+namespace fakequant::kernels {
+namespace {
+
+template <typename S>
+Scales<S> Views(const ScaleBuffers& buffers) {
+  return {View<S>("scale", buffers.scale), View<S>("range", buffers.range),
+          View<S>("zero_point", buffers.zero_point), View<S>("tensor_scale", buffers.tensor_scale)};
+}
+
+template <typename T>
+QuantizeOptions<ScaleType<T>> Options(const ScaleBuffers& given, const Randomness& random) {
+  return {Views<const ScaleType<T>>(given), random};
+}
+
+TensorView<void> CodeView(const Buffer& codes, const Format& format) {
+  if (codes.dtype != CodeDType(format)) {
+    internal::Fail<InvalidType>("codes of ", format.name(), " must be ", Name(CodeDType(format)),
+                                ", got ", Name(codes.dtype));
+  }
+  return {codes.data, codes.shape};
+}
+
+}  // namespace
+
+const char* Name(DType dtype) {
+  constexpr const char* kNames[] = {"float16", "bfloat16", "float32",      "float64",
+                                    "int8",    "uint8",    "int16",        "uint16",
+                                    "uint32",  "int64",    "another dtype"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+DType CodeDType(const Format& format) {
+  const bool is_signed = format.is_integer() && format.is_signed();
+  if (format.code_size() == 1) return is_signed ? DType::kInt8 : DType::kUint8;
+  if (format.code_size() == 2) return is_signed ? DType::kInt16 : DType::kUint16;
+  return DType::kUint32;
+}
+
+void Cast(const Device& device, const Buffer& x, const Format& format, const CastOptions& options,
+          const Buffer& out) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<CastFunctor, T>(context, View<const T>("x", x), format, options, View<T>("out", out));
+  });
+}
+
+void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
+                  const ScaleBuffers& given, const Randomness& random, const Buffer& out) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<FakeQuantizeFunctor, T>(context, View<const T>("x", x), scheme, Options<T>(given, random),
+                                 View<T>("out", out));
+  });
+}
+
+void ClippedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
+                     const Scheme& scheme, const ScaleBuffers& given, const Randomness& random,
+                     const Buffer& x_grad) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<ClippedGradientFunctor, T>(context, View<const T>("x", x),
+                                    View<const T>("out_grad", out_grad), scheme,
+                                    Options<T>(given, random), View<T>("x_grad", x_grad));
+  });
+}
+
+void Quantize(const Device& device, const Buffer& x, const Scheme& scheme,
+              const ScaleBuffers& given, const Randomness& random, const Buffer& codes,
+              const ScaleBuffers& used) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<QuantizeFunctor, T>(context, View<const T>("x", x), scheme, Options<T>(given, random),
+                             CodeView(codes, scheme.format), Views<ScaleType<T>>(used));
+  });
+}
+
+void Dequantize(const Device& device, const Buffer& codes, const Scheme& scheme,
+                const ScaleBuffers& scales, const Buffer& out) {
+  Dispatch(device, "out", out.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<DequantizeFunctor, T>(context, CodeView(codes, scheme.format), scheme,
+                               Views<const ScaleType<T>>(scales), View<T>("out", out));
+  });
+}
+
+}  // namespace fakequant::kernels
