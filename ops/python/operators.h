@@ -1,0 +1,10 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace fakequant::python {
+
+// Adds cast, fake_quantize, clipped_gradient, quantize and dequantize to the module.
+void BindOperators(nanobind::module_& module);
+
+}  // namespace fakequant::python

@@ -1,0 +1,27 @@
+"""Exact, fast fake quantization for NumPy arrays and for Paddle and PyTorch tensors."""
+
+from importlib.metadata import version as _version
+
+from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
+from ._functional import Quantized, cast, dequantize, fake_quantize, quantize
+from ._scheme import Scheme
+from ._settings import backend_info, get_num_threads, set_num_threads
+
+__version__ = _version("fakequant")
+
+__all__ = [
+    "FloatFormat",
+    "FormatInfo",
+    "IntFormat",
+    "Quantized",
+    "Scheme",
+    "backend_info",
+    "cast",
+    "dequantize",
+    "fake_quantize",
+    "finfo",
+    "get_num_threads",
+    "quantize",
+    "set_num_threads",
+    "solve_uniform",
+]

@@ -1,0 +1,120 @@
+"""What the public functions need from a framework, and how they find it for a tensor."""
+
+import importlib
+import sys
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from . import _checks, _core
+from ._scheme import Scheme
+
+Tensor: TypeAlias = Any
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+class Scales(NamedTuple):
+    """Tensors of x's kind and device, or None. The first three have the scheme's scale shape."""
+
+    scale: Tensor = None
+    range: Tensor = None
+    zero_point: Tensor = None
+    tensor_scale: Tensor = None
+
+
+class Random(NamedTuple):
+    seed: int = 0
+    # An int64 tensor of one, on x's device, which stands in for `seed`.
+    seed_tensor: Tensor = None
+    offset: int = 0
+    bits: int = 23
+
+
+class Adapter(Protocol):
+    """One framework. Its module holds an instance named ADAPTER.
+
+    The public functions have checked the plain arguments, x's dtype, the scales' shapes, and that
+    `out`, if it is not None, has x's kind, dtype and shape. The native kernels check the rest.
+    """
+
+    def dtype_name(self, dtype: Any) -> str:
+        """NumPy's name for one of the framework's dtypes."""
+
+    def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
+        """A number, sequence or tensor, as a tensor of `dtype` on the device of `like`."""
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A tensor of one element, repeated to fill `shape`."""
+
+    def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
+        """Random's first two fields: from a tensor of one integer or, for None, a fresh draw."""
+
+    def cast(
+        self,
+        x: Tensor,
+        format: _core.Format,
+        rounding: str,
+        saturate: bool,
+        random: Random,
+        out: Tensor,
+    ) -> Tensor: ...
+
+    def fake_quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
+    ) -> Tensor: ...
+
+    def quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
+    ) -> tuple[Tensor, Scales]:
+        """The codes, and the scales that `used_shapes` lists. Zero points are int32."""
+
+    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
+        """`dtype` is the framework's own."""
+
+
+def scale_dtype(dtype_name: str) -> str:
+    return "float64" if dtype_name == "float64" else "float32"
+
+
+def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
+    """The shape of each of the scales that `quantize` returns, or None where it returns none."""
+    groups = tuple(scheme._native.scale_shape(shape))
+    by_range = scheme.arithmetic == "paddle"
+    two_levels = scheme.scale_format == "float8_e4m3fn" and (
+        given.scale is None or given.tensor_scale is not None
+    )
+    return Scales(
+        None if by_range else groups,
+        groups if by_range else None,
+        None if scheme.symmetric else groups,
+        () if two_levels else None,
+    )
+
+
+# For each framework: where its tensor types are, and its adapter's module. A framework that has not
+# been imported has made no tensor, so none is imported here.
+_FRAMEWORKS = (
+    ("numpy", ("ndarray", "generic"), "._numpy_adapter"),
+    ("torch", ("Tensor",), ".torch._adapter"),
+    ("paddle", ("Tensor",), ".paddle._adapter"),
+    ("paddle.pir", ("Value",), ".paddle._adapter"),
+)
+_by_type: dict[type, Adapter] = {}
+
+
+def find_adapter(value: object) -> Adapter | None:
+    adapter = _by_type.get(type(value))
+    if adapter is not None:
+        return adapter
+    for framework, types, home in _FRAMEWORKS:
+        module = sys.modules.get(framework)
+        if module and isinstance(value, tuple(getattr(module, name) for name in types)):
+            _by_type[type(value)] = importlib.import_module(home, __package__).ADAPTER
+            return _by_type[type(value)]
+    return None
+
+
+def adapter_for(name: str, tensor: object) -> Adapter:
+    adapter = find_adapter(tensor)
+    if adapter is None:
+        raise _checks.wrong_type(name, "a NumPy array, a Paddle tensor or a torch tensor", tensor)
+    return adapter

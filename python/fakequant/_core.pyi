@@ -1,0 +1,87 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+_Array: TypeAlias = Any
+_Scales: TypeAlias = tuple[_Array | None, ...]
+_Random: TypeAlias = tuple[int, _Array | None, int, int]
+_Queue: TypeAlias = tuple[int, Callable[[int], tuple[object, int]]] | None
+
+class Format:
+    name: str
+    is_integer: bool
+    is_signed: bool
+    is_narrow: bool
+    bits: int
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: str
+    max: float
+    min: float
+    code_dtype: str
+    @staticmethod
+    def parse(name: str, /) -> Format: ...
+    @staticmethod
+    def integer(bits: int, signed: bool, narrow: bool, /) -> Format: ...
+    @staticmethod
+    def floating(exponent: int, mantissa: int, bias: int | None, specials: str, /) -> Format: ...
+    def float_info(self) -> dict[str, Any]: ...
+
+class Scheme:
+    text: str
+    format: Format
+    axis: int | str | None
+    block: list[int]
+    symmetric: bool
+    rounding: str
+    scale_format: str
+    scale_rule: str | None
+    arithmetic: str | None
+    @staticmethod
+    def parse(text: str, /) -> Scheme: ...
+    def scale_shape(self, shape: Sequence[int], /) -> list[int]: ...
+
+def rounding_name(text: str, /) -> str: ...
+def solve_uniform(low: float, high: float, format: Format, /) -> tuple[float, int]: ...
+def set_num_threads(count: int, /) -> None: ...
+def get_num_threads() -> int: ...
+def isa() -> str: ...
+def supported_isas() -> list[str]: ...
+def cuda_status() -> tuple[bool, int]: ...
+def hip_status() -> tuple[bool, int]: ...
+def cast(
+    x: _Array,
+    format: Format,
+    rounding: str,
+    saturate: bool,
+    random: _Random,
+    out: _Array,
+    queue: _Queue,
+    /,
+) -> None: ...
+def fake_quantize(
+    x: _Array, scheme: Scheme, given: _Scales, random: _Random, out: _Array, queue: _Queue, /
+) -> None: ...
+def clipped_gradient(
+    x: _Array,
+    out_grad: _Array,
+    scheme: Scheme,
+    given: _Scales,
+    random: _Random,
+    x_grad: _Array,
+    queue: _Queue,
+    /,
+) -> None: ...
+def quantize(
+    x: _Array,
+    scheme: Scheme,
+    given: _Scales,
+    random: _Random,
+    codes: _Array,
+    used: _Scales,
+    queue: _Queue,
+    /,
+) -> None: ...
+def dequantize(
+    codes: _Array, scheme: Scheme, scales: _Scales, out: _Array, queue: _Queue, /
+) -> None: ...

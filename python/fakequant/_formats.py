@@ -1,0 +1,126 @@
+"""Number formats and their limits."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import _checks, _core
+
+
+@dataclass(frozen=True)
+class IntFormat:
+    """Integers of 2 to 16 bits. `narrow` drops the lowest code."""
+
+    bits: int
+    signed: bool = True
+    narrow: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            bits=_checks.integer("bits", self.bits, 2, 16),
+            signed=_checks.flag("signed", self.signed),
+            narrow=_checks.flag("narrow", self.narrow),
+        )
+
+    def __str__(self) -> str:
+        return _core.Format.integer(self.bits, self.signed, self.narrow).name
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A sign, 2 to 8 exponent bits and 0 to 23 mantissa bits, with subnormals.
+
+    `bias` is from 0 to 128, and by default 2^(exponent_bits - 1) - 1. `specials` says which codes
+    are not numbers: "ieee" (the top exponent), "fn" (all ones), "fnuz" (that of -0) or "none".
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int | None = None
+    specials: str = "ieee"
+
+    def __post_init__(self) -> None:
+        native = _core.Format.floating(
+            _checks.integer("exponent_bits", self.exponent_bits, 2, 8),
+            _checks.integer("mantissa_bits", self.mantissa_bits, 0, 23),
+            None if self.bias is None else _checks.integer("bias", self.bias, 0, 128),
+            _checks.text("specials", self.specials),
+        )
+        vars(self).update({field: getattr(native, field) for field in vars(self)})
+
+    def __str__(self) -> str:
+        return _core.Format.floating(
+            self.exponent_bits, self.mantissa_bits, self.bias, self.specials
+        ).name
+
+
+# One of the classes above, a name such as "int4", or a NumPy, ml_dtypes or PyTorch dtype.
+FormatLike: TypeAlias = IntFormat | FloatFormat | str | np.dtype[Any] | type
+
+
+def name_of(format: Any, argument: str = "format") -> str:
+    """The text of a format, which is not yet known to be valid."""
+    if isinstance(format, str | IntFormat | FloatFormat):
+        return str(format)
+    if isinstance(format, np.dtype) or (
+        isinstance(format, type) and issubclass(format, np.generic)
+    ):
+        return np.dtype(format).name
+    if type(format).__module__ == "torch" and type(format).__name__ == "dtype":
+        return str(format).removeprefix("torch.")
+    raise _checks.wrong_type(
+        argument, "an IntFormat, a FloatFormat, a name such as 'int8', or a dtype", format
+    )
+
+
+_parse = functools.lru_cache(maxsize=1024)(_core.Format.parse)
+
+
+def native_format(format: FormatLike) -> _core.Format:
+    return _parse(format if type(format) is str else name_of(format))
+
+
+def public_format(native: _core.Format) -> IntFormat | FloatFormat:
+    if native.is_integer:
+        return IntFormat(native.bits, native.is_signed, native.is_narrow)
+    return FloatFormat(native.exponent_bits, native.mantissa_bits, native.bias, native.specials)
+
+
+@dataclass(frozen=True)
+class FormatInfo:
+    """A format's limits, under NumPy's names. An integer format has only the first three."""
+
+    bits: int
+    max: float
+    min: float
+    nexp: int | None = None
+    iexp: int | None = None
+    nmant: int | None = None
+    eps: float | None = None
+    epsneg: float | None = None
+    machep: int | None = None
+    negep: int | None = None
+    maxexp: int | None = None
+    minexp: int | None = None
+    precision: int | None = None
+    resolution: float | None = None
+    tiny: float | None = None
+    smallest_normal: float | None = None
+    smallest_subnormal: float | None = None
+
+
+def finfo(format: FormatLike) -> FormatInfo:
+    """The limits of any format, derived from its parameters."""
+    native = native_format(format)
+    if native.is_integer:
+        return FormatInfo(native.bits, int(native.max), int(native.min))
+    return FormatInfo(native.bits, native.max, native.min, **native.float_info())
+
+
+def solve_uniform(low: float, high: float, format: FormatLike) -> tuple[float, int]:
+    """The smallest step whose grid covers [low, high] and holds 0 exactly, and its zero point."""
+    return _core.solve_uniform(
+        _checks.real("low", low), _checks.real("high", high), native_format(format)
+    )

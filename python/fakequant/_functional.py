@@ -1,0 +1,212 @@
+"""The public functions on tensors. They check arguments, then hand over to x's framework."""
+
+import functools
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from . import _checks, _core
+from ._adapters import (
+    FLOAT_DTYPES,
+    Adapter,
+    Random,
+    Scales,
+    Tensor,
+    adapter_for,
+    find_adapter,
+    scale_dtype,
+)
+from ._formats import FormatLike, native_format
+from ._scheme import Scheme, SchemeLike, as_scheme
+
+T = TypeVar("T")
+
+_NO_SCALES = Scales()
+_NO_RANDOM = Random()
+_rounding_name = functools.lru_cache(maxsize=64)(_core.rounding_name)
+
+
+def _float_dtype(name: str, adapter: Adapter, dtype: Any) -> str:
+    dtype_name = adapter.dtype_name(dtype)
+    if dtype_name not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype_name}")
+    return dtype_name
+
+
+def _open(x: Tensor, out: Tensor = None) -> tuple[Adapter, str]:
+    adapter = adapter_for("x", x)
+    dtype = _float_dtype("x", adapter, x.dtype)
+    if out is not None:
+        if find_adapter(out) is not adapter:
+            raise _checks.wrong_type("out", f"of x's kind, {type(x).__name__}", out)
+        if adapter.dtype_name(out.dtype) != dtype:
+            raise TypeError(f"out must be {dtype}, as x is, got {adapter.dtype_name(out.dtype)}")
+        if tuple(out.shape) != tuple(x.shape):
+            raise ValueError(f"out must have shape {tuple(x.shape)}, got {tuple(out.shape)}")
+    return adapter, dtype
+
+
+def _random(
+    adapter: Adapter, x: Tensor, rounding: str, seed: Any, offset: int, bits: int | None
+) -> Random:
+    stochastic = rounding == "stochastic"
+    if not stochastic and seed is None and bits is None and offset == 0:
+        return _NO_RANDOM
+    offset = _checks.integer("offset", offset, 0, 2**64 - 1)
+    bits = 23 if bits is None else _checks.integer("random_bits", bits, 1, 23)
+    if isinstance(seed, numbers.Number):
+        return Random(
+            _checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, offset, bits
+        )
+    if seed is not None:
+        if find_adapter(seed) is not adapter or "int" not in adapter.dtype_name(seed.dtype):
+            raise _checks.wrong_type("seed", "an integer, or an integer tensor of x's kind", seed)
+        if math.prod(seed.shape) != 1:
+            raise ValueError(f"seed must have one element, got shape {tuple(seed.shape)}")
+    return Random(*adapter.random(seed, x), offset, bits) if stochastic else _NO_RANDOM
+
+
+def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
+    """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
+    groups = None
+    tensors = []
+    for name, value in zip(Scales._fields, values, strict=True):
+        if value is None:
+            tensors.append(None)
+            continue
+        groups = groups or tuple(scheme._native.scale_shape(x.shape))
+        expected = () if name == "tensor_scale" else groups
+        tensor = adapter.as_scales(name, value, scale_dtype(dtype), x)
+        shape = tuple(tensor.shape)
+        if shape != expected:
+            # A length below 0 is one that a static graph learns only when it runs.
+            if not shape or (not expected and math.prod(shape) == 1):
+                tensor = adapter.broadcast(tensor, expected)
+            elif min(tuple(x.shape) + shape) >= 0:
+                raise ValueError(
+                    f"{name} must be one number or have shape {expected}, for scheme '{scheme}' and "
+                    f"x of shape {tuple(x.shape)}, got shape {shape}"
+                )
+        tensors.append(tensor)
+    return Scales(*tensors)
+
+
+def cast(
+    x: T,
+    format: FormatLike,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = True,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+    out: T | None = None,
+) -> T:
+    """Rounds each value into `format`, once and with no scale, and keeps x's dtype.
+
+    `rounding` is "nearest_even", "nearest_away", "nearest_zero", "toward_zero", "up", "down" or
+    "stochastic". With `saturate`, overflow and inf give the format's bound. Element i takes draw
+    `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
+    """
+    adapter, _ = _open(x, out)
+    rounding = _rounding_name(_checks.text("rounding", rounding))
+    native = native_format(format)
+    saturate = _checks.flag("saturate", saturate)
+    random = _random(adapter, x, rounding, seed, offset, random_bits)
+    result: T = adapter.cast(x, native, rounding, saturate, random, out)
+    return result
+
+
+def _is_clipped(estimator: str | None, default: bool) -> bool:
+    if estimator is None:
+        return default
+    name = _checks.text("estimator", estimator).strip().lower()
+    if name not in ("identity", "clipped"):
+        raise ValueError(f"estimator must be 'identity' or 'clipped', got {estimator!r}")
+    return name == "clipped"
+
+
+def fake_quantize(
+    x: T,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    estimator: str | None = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+    out: T | None = None,
+) -> T:
+    """Quantizes x by `scheme` and dequantizes it again.
+
+    `scale` is the step between codes, and `range` the magnitude that a symmetric scheme must cover.
+    With neither, scales are computed from x's finite values. `estimator` is "identity", which copies
+    the gradient, or "clipped", which zeroes it where the code was clamped and is the default when
+    `scale` or `range` is given.
+    """
+    adapter, dtype = _open(x, out)
+    scheme = as_scheme(scheme)
+    computed = scale is None and range is None
+    clipped = _is_clipped(estimator, default=not computed)
+    given = _NO_SCALES
+    if not (computed and zero_point is None and tensor_scale is None):
+        given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    result: T = adapter.fake_quantize(x, scheme, given, random, clipped, out)
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Real codes and what turns them back into values. A field that does not apply is None."""
+
+    codes: Any
+    """An integer's value in the smallest dtype that holds it, or a float's bit pattern."""
+    scheme: Scheme
+    dtype: Any
+    """The dtype of the values."""
+    scale: Any = None
+    """The whole step between codes, `tensor_scale` included."""
+    range: Any = None
+    """In place of `scale`, under Paddle's arithmetic."""
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+
+def quantize(
+    x: Any,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+) -> Quantized:
+    """The codes and scales behind `fake_quantize`. They take no part in autograd."""
+    adapter, dtype = _open(x)
+    scheme = as_scheme(scheme)
+    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    codes, used = adapter.quantize(x, scheme, given, random)
+    return Quantized(codes, scheme, x.dtype, *used)
+
+
+def dequantize(q: Quantized) -> Any:
+    """The values that `fake_quantize` gives for the arguments that made `q`."""
+    if not isinstance(q, Quantized):
+        raise _checks.wrong_type("q", "the result of quantize", q)
+    adapter = adapter_for("q.codes", q.codes)
+    scheme = as_scheme(q.scheme)
+    dtype = _float_dtype("q.dtype", adapter, q.dtype)
+    expected = scheme._native.format.code_dtype
+    if adapter.dtype_name(q.codes.dtype) != expected:
+        raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")
+    scales = _scales(adapter, q.codes, dtype, scheme, q.scale, q.range, q.zero_point, None)
+    return adapter.dequantize(q.codes, scheme, scales, q.dtype)

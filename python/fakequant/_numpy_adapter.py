@@ -1,0 +1,104 @@
+"""NumPy arrays, ml_dtypes' bfloat16 among them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from . import _checks, _core
+from ._adapters import Random, Scales, Tensor
+from ._direct import Direct, Order
+from ._layout import Layout
+from ._scheme import Scheme
+
+
+# dtype.name is computed in Python on every use.
+@functools.lru_cache(maxsize=64)
+def _name(dtype: Any) -> str:
+    return np.dtype(dtype).name
+
+
+def real_array(name: str, value: object, dtype: str) -> np.ndarray:
+    """Numbers from the host, rounded to `dtype`. What overflows is refused later, as inf."""
+    if type(value) is float and abs(value) < 1e38:
+        return np.array(value, dtype)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a number or a regular array: {error}") from error
+    if not _name(array.dtype).startswith(("float", "bfloat", "int", "uint")):
+        raise _checks.wrong_type(name, "a real number or an array of them", value)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore", under="ignore"):
+        return array.astype(dtype)
+
+
+def _check_writable(out: Tensor) -> None:
+    if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
+        raise ValueError("out must be a writable array, got a read-only one")
+
+
+class _NumPy(Direct):
+    dtype_name = staticmethod(_name)
+
+    def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
+        return real_array(name, value, dtype)
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return np.full(shape, tensor.item(), tensor.dtype)
+
+    def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
+        if seed is None:
+            # The legacy generator is the one that numpy.random.seed sets.
+            seed = np.random.randint(2**63, dtype=np.int64)  # noqa: NPY002
+        return int(seed.item()) % 2**64, None
+
+    def layout(self, tensor: Tensor) -> Layout:
+        array = np.asarray(tensor)
+        return Layout(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        flags = tensor.flags
+        usable = flags.c_contiguous and flags.aligned and tensor.dtype.isnative
+        return usable and isinstance(tensor, np.ndarray)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        if self.is_dense(tensor):
+            return tensor
+        return np.array(tensor, dtype=tensor.dtype.newbyteorder("="), order="C")
+
+    def permute(self, tensor: Tensor, order: Order) -> Tensor:
+        return tensor.transpose(order)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
+        return np.empty(shape, dtype)
+
+    def assign(self, target: Tensor, source: Tensor) -> Tensor:
+        target[...] = source
+        return target
+
+    def lend(self, tensor: Tensor) -> Any:
+        # Neither DLPack nor the buffer protocol takes ml_dtypes' bfloat16.
+        return tensor.view(np.uint16) if _name(tensor.dtype) == "bfloat16" else tensor
+
+    def cast(
+        self,
+        x: Tensor,
+        format: _core.Format,
+        rounding: str,
+        saturate: bool,
+        random: Random,
+        out: Tensor,
+    ) -> Tensor:
+        _check_writable(out)
+        return self.run_cast(x, format, rounding, saturate, random, out)
+
+    def fake_quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
+    ) -> Tensor:
+        _check_writable(out)
+        return self.run_fake_quantize(x, scheme, given, random, out)
+
+
+ADAPTER = _NumPy()

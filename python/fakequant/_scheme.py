@@ -1,0 +1,112 @@
+"""Schemes: a format, which values share a scale, and how that scale is found and applied."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from . import _checks, _core
+from ._formats import FloatFormat, FormatLike, IntFormat, name_of, public_format
+
+_parse = functools.lru_cache(maxsize=1024)(_core.Scheme.parse)
+
+
+def _word(name: str, value: object) -> str:
+    """A value that will stand in a scheme's text, where it must not pass for more options."""
+    word = _checks.text(name, value)
+    if "," in word or "(" in word:
+        raise ValueError(f"{name} must be one name, got {word!r}")
+    return word
+
+
+def _axis_text(axis: object) -> str:
+    if isinstance(axis, str):
+        return _word("axis", axis)
+    return str(_checks.integer("axis", axis, -(2**31), 2**31 - 1))
+
+
+def _block_text(block: object) -> str:
+    lengths = block if isinstance(block, tuple | list) else [block]
+    if lengths is block and len(lengths) != 2:
+        raise ValueError(f"block must be a length or a pair of lengths, got {block!r}")
+    return "x".join(str(_checks.integer("block", n, -1, 2**63 - 1)) for n in lengths)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Scheme:
+    """How a tensor is quantized.
+
+    `format` is a format, a name such as "mxfp4", or text such as "int4:block=32", which is what
+    `str(scheme)` gives. With neither `axis` nor `block` the tensor has one scale; with `axis`, each
+    index along it; with `block`, each run of that length along the axis (-1 for all of it), or each
+    tile (rows, columns) of the last two axes.
+    """
+
+    format: IntFormat | FloatFormat
+    axis: int | str | None
+    block: int | tuple[int, int] | None
+    symmetric: bool
+    rounding: str
+    scale_format: str
+    scale_rule: str | None
+    arithmetic: str | None
+
+    def __init__(
+        self,
+        format: "SchemeLike",
+        *,
+        axis: int | str | None = None,
+        block: int | tuple[int, int] | None = None,
+        symmetric: bool = True,
+        rounding: str = "nearest_even",
+        scale_format: FormatLike = "float32",
+        scale_rule: str | None = None,
+        arithmetic: str | None = None,
+    ) -> None:
+        head = str(format) if isinstance(format, Scheme) else name_of(format)
+        options = {
+            "axis": None if axis is None else _axis_text(axis),
+            "block": None if block is None else _block_text(block),
+            "symmetric": None if _checks.flag("symmetric", symmetric) else "false",
+            "rounding": None if rounding == "nearest_even" else _word("rounding", rounding),
+            "scale_format": _word("scale_format", name_of(scale_format, "scale_format")),
+            "scale_rule": None if scale_rule is None else _word("scale_rule", scale_rule),
+            "arithmetic": None if arithmetic is None else _word("arithmetic", arithmetic),
+        }
+        if options["scale_format"] == "float32":
+            del options["scale_format"]
+        tail = ",".join(f"{key}={value}" for key, value in options.items() if value is not None)
+        native = _parse(head + ("," if ":" in head else ":") + tail if tail else head)
+
+        lengths = tuple(native.block)
+        self._native: _core.Scheme
+        vars(self).update(
+            format=public_format(native.format),
+            axis=native.axis,
+            block=lengths if len(lengths) == 2 else next(iter(lengths), None),
+            symmetric=native.symmetric,
+            rounding=native.rounding,
+            scale_format=native.scale_format,
+            scale_rule=native.scale_rule,
+            arithmetic=native.arithmetic,
+            _native=native,
+        )
+
+    def __str__(self) -> str:
+        return self._native.text
+
+    def __repr__(self) -> str:
+        return f"Scheme({str(self)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scheme, (str(self),)
+
+
+SchemeLike: TypeAlias = Scheme | FormatLike
+
+_from_text = functools.lru_cache(maxsize=1024)(Scheme)
+
+
+def as_scheme(scheme: SchemeLike) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    return _from_text(scheme if type(scheme) is str else name_of(scheme, "scheme"))

@@ -1,0 +1,3 @@
+"""PyTorch support. `fakequant`'s own functions take torch tensors with no import from here."""
+
+__all__: list[str] = []
