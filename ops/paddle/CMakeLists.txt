@@ -1,0 +1,75 @@
+# The Paddle plugin, built against the Paddle that Python_EXECUTABLE would import.
+
+# Reads the version file alone: importing Paddle is slow, and a GPU build may want a driver.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c [[
+import importlib.util, pathlib, runpy
+root = pathlib.Path(importlib.util.find_spec("paddle").origin).parent
+version = runpy.run_path(root / "version" / "__init__.py")
+has = lambda key: str(version.get(key)) not in ("False", "None", "")
+platform = "hip" if has("hip_version") else "cuda" if has("cuda_version") else "cpu"
+print(root, version["full_version"], version["commit"], platform, sep=";", end="")
+]]
+  OUTPUT_VARIABLE paddle_facts
+  RESULT_VARIABLE paddle_status
+  ERROR_QUIET)
+if(NOT paddle_status EQUAL 0)
+  message(FATAL_ERROR "${Python_EXECUTABLE} cannot find Paddle. Install paddlepaddle, or leave the "
+                      "plugin out with -DFAKEQUANT_PADDLE=OFF.")
+endif()
+list(POP_FRONT paddle_facts paddle_root paddle_version paddle_commit paddle_platform)
+message(STATUS "Paddle ${paddle_version} (${paddle_platform}): ${paddle_root}")
+
+add_library(fakequant_paddle_headers INTERFACE)
+target_include_directories(fakequant_paddle_headers SYSTEM INTERFACE
+  "${paddle_root}/include" "${paddle_root}/include/third_party")
+target_compile_definitions(fakequant_paddle_headers INTERFACE
+  _GLIBCXX_USE_CXX11_ABI=1 PADDLE_WITH_CUSTOM_KERNEL PADDLE_NO_PYTHON)
+target_link_libraries(fakequant_paddle_headers INTERFACE fakequant fakequant_options)
+
+# Only these include Paddle.
+set(paddle_sources device.cc register.cc)
+
+add_library(fakequant_paddle MODULE
+  ${paddle_sources} general_operators.cc layout.cc named_operators.cc options.cc)
+target_link_libraries(fakequant_paddle PRIVATE fakequant_paddle_headers)
+# Linked by name and with no run path, since pip deletes the Paddle that it built against.
+# Python imports Paddle first, so these are already loaded when the plugin is.
+target_link_options(fakequant_paddle PRIVATE "-L${paddle_root}/base" "-L${paddle_root}/libs")
+target_link_libraries(fakequant_paddle PRIVATE paddle phi_core common)
+set_target_properties(fakequant_paddle PROPERTIES
+  INSTALL_RPATH "$ORIGIN/.."
+  INSTALL_RPATH_USE_LINK_PATH OFF)
+
+function(fakequant_use_paddle_cuda target)
+  target_compile_definitions(${target} PRIVATE PADDLE_WITH_CUDA)
+  foreach(folder IN LISTS CUDAToolkit_INCLUDE_DIRS)
+    # Paddle includes Thrust, which CUDA 13 moved to cccl/.
+    target_include_directories(${target} SYSTEM PRIVATE "${folder}" "${folder}/cccl")
+  endforeach()
+endfunction()
+
+if(paddle_platform STREQUAL "cuda")
+  find_package(CUDAToolkit REQUIRED)
+  fakequant_use_paddle_cuda(fakequant_paddle)
+elseif(paddle_platform STREQUAL "hip")
+  find_path(FAKEQUANT_HIP_INCLUDE_DIR hip/hip_runtime.h
+    HINTS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES include REQUIRED)
+  target_include_directories(fakequant_paddle SYSTEM PRIVATE "${FAKEQUANT_HIP_INCLUDE_DIR}")
+  target_compile_definitions(fakequant_paddle PRIVATE PADDLE_WITH_HIP __HIP_PLATFORM_AMD__)
+else()
+  # Keeps the GPU path compiling where only the CPU wheel is installed.
+  find_package(CUDAToolkit QUIET)
+  if(CUDAToolkit_FOUND)
+    add_library(fakequant_paddle_gpu_check OBJECT EXCLUDE_FROM_ALL ${paddle_sources})
+    target_link_libraries(fakequant_paddle_gpu_check PRIVATE fakequant_paddle_headers)
+    fakequant_use_paddle_cuda(fakequant_paddle_gpu_check)
+  endif()
+endif()
+
+# Paddle has no stable ABI, so Python compares this with the running Paddle before it loads us.
+set(stamp "${CMAKE_CURRENT_BINARY_DIR}/built_for.txt")
+file(CONFIGURE OUTPUT "${stamp}" CONTENT "${paddle_version} ${paddle_platform} ${paddle_commit}\n")
+
+install(TARGETS fakequant_paddle LIBRARY DESTINATION fakequant/paddle)
+install(FILES "${stamp}" DESTINATION fakequant/paddle)

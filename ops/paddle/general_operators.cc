@@ -1,0 +1,121 @@
+// The operators behind fakequant's own functions and layers.
+
+#include "kernels/general.h"
+#include "kernels/observers.h"
+#include "kernels/paddle_arguments.h"
+#include "ops/paddle/operator.h"
+
+namespace fakequant::plugin {
+namespace {
+
+// Four inputs in a row: scale, range, zero_point and tensor_scale.
+kernels::ScaleBuffers Scales(const Invocation& call, size_t first) {
+  return {call.optional_input(first), call.optional_input(first + 1),
+          call.optional_input(first + 2), call.optional_input(first + 3)};
+}
+
+Randomness Random(const Invocation& call, size_t seed_input) {
+  Randomness random = call.options().random;
+  if (const auto seed = call.optional_input(seed_input)) {
+    random.device_seed =
+        reinterpret_cast<const uint64_t*>(kernels::Row<const int64_t>("seed", seed, 1).data);
+  }
+  return random;
+}
+
+// With `into`, the result goes to the second input, and the others come one later.
+template <bool into>
+void Cast(Invocation& call) {
+  const Options& options = call.options();
+  if (!options.format) internal::Fail("format is required");
+  kernels::Cast(call.device(), call.input(0), *options.format,
+                {options.rounding, options.saturate, Random(call, into ? 2 : 1)},
+                into ? call.input(1) : call.output(0));
+}
+
+template <bool into>
+void FakeQuantize(Invocation& call) {
+  const size_t scales = into ? 2 : 1;
+  kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, scales),
+                        Random(call, scales + 4), into ? call.input(1) : call.output(0));
+}
+
+void ClippedGradient(Invocation& call) {
+  kernels::ClippedGradient(call.device(), call.input(1), call.input(0), call.options().scheme,
+                           Scales(call, 2), Random(call, 6), call.output(0));
+}
+
+void Quantize(Invocation& call) {
+  const Scheme& scheme = call.options().scheme;
+  const kernels::ScaleBuffers given = Scales(call, 1);
+  kernels::ScaleBuffers used;
+  (scheme.arithmetic == Arithmetic::kPaddle ? used.range : used.scale) = call.output(1);
+  if (!scheme.symmetric) used.zero_point = call.output(2);
+  if (scheme.scale_format == ScaleFormat::kE4m3 && (!given.scale || given.tensor_scale)) {
+    used.tensor_scale = call.output(3);
+  }
+  kernels::Quantize(call.device(), call.input(0), scheme, given, Random(call, 5), call.output(0),
+                    used);
+}
+
+void Dequantize(Invocation& call) {
+  kernels::Dequantize(call.device(), call.input(0), call.options().scheme, Scales(call, 1),
+                      call.output(0));
+}
+
+void AbsMax(Invocation& call) {
+  kernels::MeasureAbsMax(call.device(), call.input(0), call.options().quant_axis, call.output(0));
+}
+
+void Observe(Invocation& call) {
+  kernels::Observe(call.device(), call.input(0), call.options().observer,
+                   call.options().moving_rate, call.optional_input(4),
+                   {call.input(1), call.input(2), call.input(3)});
+  // A backward pass needs this call's range, and the next call overwrites the state.
+  call.Copy(1, 0);
+}
+
+}  // namespace
+
+std::vector<Operator> GeneralOperators() {
+  const Output out{"out", Layout::kLikeInput};
+  const std::vector<std::string> inputs = {"x",          "scale",        "range",
+                                           "zero_point", "tensor_scale", "seed"};
+  return {
+      {"cast", {"x", "seed"}, {out}, Cast<false>, kIdentityGradient},
+      {"cast_into", {"x", "out", "seed"}, {}, Cast<true>, std::nullopt, /*updated_inputs=*/1},
+      {"fake_quantize_into",
+       {"x", "out", "scale", "range", "zero_point", "tensor_scale", "seed"},
+       {},
+       FakeQuantize<true>,
+       std::nullopt,
+       /*updated_inputs=*/1},
+      // Two operators, so that the identity estimator keeps nothing alive for the backward pass.
+      {"fake_quantize", inputs, {out}, FakeQuantize<false>, kIdentityGradient},
+      {"fake_quantize_clipped",
+       inputs,
+       {out},
+       FakeQuantize<false>,
+       Gradient{ClippedGradient, true}},
+      {"quantize",
+       inputs,
+       {{"codes", Layout::kCodes},
+        {"out_scale", Layout::kScale},
+        {"out_zero_point", Layout::kZeroPoint},
+        {"out_tensor_scale", Layout::kTensorScale}},
+       Quantize},
+      {"dequantize",
+       {"codes", "scale", "range", "zero_point", "tensor_scale"},
+       {{"out", Layout::kValues}},
+       Dequantize},
+      {"abs_max", {"x"}, {{"abs_max", Layout::kRanges}}, AbsMax},
+      {"observe",
+       {"abs_max", "range", "count", "history", "steps"},
+       {out},
+       Observe,
+       std::nullopt,
+       /*updated_inputs=*/3},
+  };
+}
+
+}  // namespace fakequant::plugin

@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <stdexcept>
+
+#include "kernels/general.h"
+#include "kernels/paddle_arguments.h"
+#include "ops/paddle/operator.h"
+
+namespace fakequant::plugin {
+namespace {
+
+using kernels::DType;
+
+Shape WithUnknownAs(Shape shape, int64_t length) {
+  std::replace(shape.begin(), shape.end(), int64_t{-1}, length);
+  return shape;
+}
+
+// A length of the scales is unknown if it depends on an unknown length of the input.
+Shape ScaleShape(const Scheme& scheme, const Shape& input) {
+  if (std::count(input.begin(), input.end(), -1) == 0) return scheme.ScaleShape(input);
+  Shape shape = scheme.ScaleShape(WithUnknownAs(input, 0));
+  const Shape other = scheme.ScaleShape(WithUnknownAs(input, 1));
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] != other[i]) shape[i] = -1;
+  }
+  return shape;
+}
+
+Shape RangesShape(const Shape& input, const Options& options) {
+  return {options.quant_axis ? kernels::ChannelCount("quant_axis", *options.quant_axis, input) : 1};
+}
+
+Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
+  const Scheme& scheme = options.scheme;
+  switch (layout) {
+    case Layout::kRanges:
+      return RangesShape(input, options);
+    case Layout::kTrainedRanges:
+      return options.is_test ? Shape{0} : RangesShape(input, options);
+    case Layout::kAverageState:
+      return {options.is_test || options.quant_axis ? 0 : 1};
+    case Layout::kWindow:
+      return {options.is_test ? 0 : std::max<int64_t>(options.window_size, 0)};
+    case Layout::kScale:
+      return ScaleShape(scheme, input);
+    case Layout::kZeroPoint:
+      return scheme.symmetric ? Shape{0} : ScaleShape(scheme, input);
+    case Layout::kTensorScale:
+      return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : Shape{0};
+    default:
+      return input;
+  }
+}
+
+}  // namespace
+
+Shape OutputShape(Layout layout, const Shape& input, const Options& options) {
+  try {
+    return CheckedShape(layout, input, options);
+  } catch (const std::invalid_argument&) {
+    // The body meets the same bad axis, and reports it.
+    return {1};
+  }
+}
+
+DType OutputDType(Layout layout, DType input, const Options& options) {
+  switch (layout) {
+    case Layout::kLikeInput:
+      return input;
+    case Layout::kDequantized:
+      return input == DType::kInt8 ? DType::kFloat32 : input;
+    case Layout::kCodes:
+      return kernels::CodeDType(options.scheme.format);
+    case Layout::kValues:
+      return options.dtype;
+    default:
+      return input == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  }
+}
+
+}  // namespace fakequant::plugin

@@ -1,0 +1,89 @@
+#pragma once
+
+// An operator as data. The tables of operators include no Paddle header, which keeps the build
+// short; register.cc alone binds them to Paddle.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/buffer.h"
+#include "ops/paddle/options.h"
+
+namespace fakequant::plugin {
+
+// How an output's shape and dtype follow from the first input and the options. An output that the
+// options do not call for has shape {0}.
+enum class Layout {
+  kLikeInput,
+  kRanges,         // {1}, or {channels} with quant_axis.
+  kTrainedRanges,  // The same, unless is_test.
+  kAverageState,   // {1}, unless is_test or quant_axis.
+  kWindow,         // {window_size}, unless is_test.
+  kDequantized,    // Like the input, except that int8 becomes float32.
+  kCodes,
+  kValues,  // The input's shape, in options.dtype.
+  kScale,   // Holds the range under Paddle's arithmetic.
+  kZeroPoint,
+  kTensorScale,
+};
+
+// A length of -1 is one that a static graph does not know yet. These two never throw for bad
+// options: Paddle aborts on an error while it builds a graph, so that is left to the run.
+Shape OutputShape(Layout layout, const Shape& input, const Options& options);
+kernels::DType OutputDType(Layout layout, kernels::DType input, const Options& options);
+
+// One call's tensors, in the order of the operator's declaration.
+class Invocation {
+ public:
+  Invocation(const Invocation&) = delete;
+  Invocation& operator=(const Invocation&) = delete;
+  virtual ~Invocation() = default;
+
+  virtual const kernels::Device& device() const = 0;
+  virtual const Options& options() const = 0;
+  virtual std::optional<kernels::Buffer> optional_input(size_t index) const = 0;
+  // For inputs that are not optional.
+  virtual kernels::Buffer input(size_t index) const = 0;
+  virtual kernels::Buffer output(size_t index) const = 0;
+  // Fills an output with an input, in the output's dtype.
+  virtual void Copy(size_t input, size_t output) = 0;
+
+ protected:
+  Invocation() = default;
+};
+
+using Body = void (*)(Invocation& call);
+
+struct Output {
+  std::string name;
+  Layout layout;
+};
+
+// Of the first output, with respect to the first input.
+struct Gradient {
+  // Receives the gradient of the output, and then the operator's inputs if they are saved.
+  Body body;
+  bool saves_inputs;
+};
+
+struct Operator {
+  // Registered as "fakequant_" + name. A saved model depends on the names and their order.
+  std::string name;
+  // All but the first are optional to Paddle, so that the body can name the one that is missing.
+  std::vector<std::string> inputs;
+  std::vector<Output> outputs;
+  Body body;
+  std::optional<Gradient> gradient = std::nullopt;
+  // How many inputs after the first the body updates in place. They are not optional.
+  size_t updated_inputs = 0;
+};
+
+inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 0); }, false};
+
+// Paddle's twelve.
+std::vector<Operator> NamedOperators();
+// Those for any format and scheme, and those behind the layers' observers.
+std::vector<Operator> GeneralOperators();
+
+}  // namespace fakequant::plugin
