@@ -62,7 +62,7 @@ def power_of_two(a, format, largest, rule):
 
 
 def tensor_level(a, largest):
-    return np.maximum(a / (448 * largest), 2.0**-120)
+    return np.clip(a / (448 * largest), 2.0**-120, np.finfo(a.dtype).max)
 
 
 def block_level(a, largest, tensor_scale):

@@ -89,10 +89,10 @@ def simulate(x, scheme, *, scale=None, range=None, zero_point=None, tensor_scale
             scale = np.where(groups.largest(1.0 * ~np.isfinite(values)) > 0, np.nan, scale)
     elif scheme.scale_format == E4M3:
         if tensor_scale is None:
-            tensor_scale = scales.tensor_level(magnitudes.max(initial=0), largest)
+            tensor_scale = scales.tensor_level(np.abs(finite).max(initial=0), largest)
         tensor_scale = real(tensor_scale)
         block_scale = scales.block_level(a, largest, tensor_scale)
-        scale = tensor_scale * block_scale
+        scale = np.minimum(tensor_scale * block_scale, np.finfo(real).max)
         if scheme.arithmetic is None:
             multiplier = (1 / tensor_scale) / block_scale
     else:
