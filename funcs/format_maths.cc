@@ -35,7 +35,7 @@ FloatInfo Finfo(const Format& format) {
   const auto digits = static_cast<int>(std::floor(-std::log10(info.eps)));
   info.precision = std::max(digits, info.bits >= 8 ? 1 : 0);
   const auto grid = internal::MakeGrid<double>(format, Rounding::kNearestEven);
-  info.resolution = std::min(host::Round(std::pow(10.0, -info.precision), grid), info.max);
+  info.resolution = std::min(host::RoundFloat(std::pow(10.0, -info.precision), grid), info.max);
   return info;
 }
 

@@ -66,7 +66,7 @@ void ClippedGradientFunctor<Context, T>::operator()(const Context& context,
   CheckShape("out_grad", out_grad.shape, x.shape);
   const int64_t bytes = x.size() * int64_t{sizeof(T)};
   CheckApart("out_grad", out_grad.data, bytes, x_grad.data, bytes);
-  job.recipe.output = Output::kGradient;
+  job.recipe.path.output = Output::kGradient;
   job.out_grad = out_grad.data;
   Attach<T>(context, job, x, x_grad);
   RunScheme(context, job, x.data, scheme);

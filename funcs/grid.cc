@@ -76,6 +76,7 @@ Grid<W> MakeGrid(const Format& format, Rounding rounding, const Precision& dtype
   grid.high = static_cast<W>(CommonBound(format.max(), format, dtype));
   grid.low = static_cast<W>(low < 0 ? -CommonBound(-low, format, dtype) : low);
   grid.zero = grid.integer || format.specials() == Specials::kFnuz ? W{0} : -W{0};
+  grid.low += grid.zero;
   return grid;
 }
 

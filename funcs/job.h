@@ -63,7 +63,7 @@ struct Grid {
   int random_bits;
 
   W low, high;
-  // Added last: +0 removes the sign of zero, and -0 keeps it.
+  // -0 if a rounded zero keeps its sign, else +0.
   W zero;
 };
 
@@ -91,21 +91,38 @@ enum class Output {
   kGradient,
 };
 
-// The steps from an element of x to an element of the output.
+enum class Rounder {
+  kNone,  // The input already holds levels.
+  kEvenInteger,
+  kAwayInteger,  // Paddle's round_type 1, which first clips x to the range.
+  kEvenFloat,
+  kThreshold,
+  kStochastic,
+};
+
+enum class Bounds {
+  kSaturate,
+  kShifted,   // By the zero point.
+  kOverflow,  // As IEEE 754.
+};
+
+// The branches that a job takes, from an element of x to an element of the output.
+struct Path {
+  Scaling scaling;
+  Rounder rounder;
+  Bounds bounds;
+  Output output;
+  // False only if every scale is known to keep every value within the output's dtype.
+  bool may_overflow;
+};
+
 template <typename W>
 struct Recipe {
-  // Clip x to the range first.
-  bool clips;
-  Scaling scaling;
-  // False if the input already holds levels.
-  bool rounds;
+  Path path;
   Grid<W> grid;
-  bool has_zero_point;
-  // Without saturation: what a finite value beyond each bound becomes, and 1 or NaN for an
+  // For Bounds::kOverflow: what a finite value beyond each bound becomes, and 1 or NaN for an
   // infinite one to be multiplied by.
-  bool saturates;
   W above, below, infinite;
-  Output output;
   W max_level;
   // The largest finite value of the output's dtype.
   W limit;
@@ -148,6 +165,9 @@ struct ScalePlan {
 
   // What Step::forward is: 1 / scale, or (1 / tensor_scale) / block scale, or else the scale.
   bool inverts, inverts_in_two_steps;
+
+  // The largest scale with which no value can overflow.
+  W safe_scale;
 
   // Where to report each group's scale (its range, for kPaddle) and zero point, or null.
   W* used_scale;

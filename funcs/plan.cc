@@ -28,21 +28,29 @@ Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype
   Job<W> job{};
   job.tiling = tiling;
   job.random = random;
-  job.recipe.rounds = job.recipe.saturates = true;
+  job.recipe.path.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
+                            : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
+                            : grid.integer                            ? Rounder::kEvenInteger
+                                                                      : Rounder::kEvenFloat;
+  job.recipe.path.may_overflow = true;
   job.recipe.grid = grid;
   job.recipe.grid.random_bits = random.bits;
   job.recipe.limit = static_cast<W>(dtype.max);
   job.plan.low = grid.low;
   job.plan.high = grid.high;
+  // No level is farther from 0 than the format is wide, whatever the zero point.
+  job.plan.safe_scale = static_cast<W>(dtype.max / 2 / std::max(1.0, double{grid.high} - grid.low));
   return job;
 }
 
 template <typename W>
 void UsePaddleArithmetic(Job<W>& job) {
   job.plan.method = ScaleMethod::kPaddle;
-  job.recipe.scaling = Scaling::kMultiply;
-  job.recipe.output = Output::kPaddleValue;
+  job.recipe.path.scaling = Scaling::kMultiply;
+  job.recipe.path.output = Output::kPaddleValue;
   job.recipe.max_level = job.plan.high;
+  // A value is about as large as its range, but is first multiplied by its level.
+  job.plan.safe_scale = std::min(job.recipe.limit / 4, Ieee<W>::kMax / (2 * kLargestPaddleLevel));
   if (job.recipe.grid.integer) job.recipe.grid.zero = -W{0};
 }
 
@@ -51,7 +59,7 @@ template <typename W>
 void AllowOverflow(const Format& format, Recipe<W>& recipe) {
   const Rounding rounding = recipe.grid.rounding;
   const bool truncates = rounding == Rounding::kTowardZero;
-  recipe.saturates = false;
+  recipe.path.bounds = Bounds::kOverflow;
   recipe.infinite = format.specials() == Specials::kIeee ? 1 : Ieee<W>::kNan;
   const W overflow = recipe.infinite * Ieee<W>::kInfinity;
   recipe.above = truncates || rounding == Rounding::kDown ? recipe.grid.high : overflow;
@@ -121,9 +129,9 @@ void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& j
   // Multiplying by the inverse of a power of two gives the quotient's bits, and sooner.
   plan.inverts = scheme.arithmetic == Arithmetic::kReciprocal ||
                  (plan.method == ScaleMethod::kPowerOfTwo && !given.scale);
-  job.recipe.scaling =
+  job.recipe.path.scaling =
       plan.inverts || plan.inverts_in_two_steps ? Scaling::kMultiply : Scaling::kDivide;
-  job.recipe.output = Output::kValue;
+  job.recipe.path.output = Output::kValue;
 }
 
 template <typename W>
@@ -177,7 +185,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   CheckWhichAreGiven(scheme, given);
   Job<W> job = BaseJob(TileScheme(x.shape, scheme), MakeGrid<W>(scheme.format, scheme.rounding),
                        x.dtype, options.random);
-  job.recipe.has_zero_point = !scheme.symmetric;
+  if (!scheme.symmetric) job.recipe.path.bounds = Bounds::kShifted;
 
   ScalePlan<W>& plan = job.plan;
   const Shape shape = scheme.ScaleShape(x.shape);
@@ -207,7 +215,7 @@ template <typename W>
 Job<W> Planner<W>::Quantize(const Operand& x, const Scheme& scheme,
                             const QuantizeOptions<W>& options, const Scales<W>& used) {
   Job<W> job = FakeQuantize(x, scheme, options);
-  job.recipe.output = Output::kCode;
+  job.recipe.path.output = Output::kCode;
   job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
   const Shape shape = scheme.ScaleShape(x.shape);
   job.plan.used_scale = RequireScale(used, shape, scheme);
@@ -225,8 +233,8 @@ Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
   // The scale is the whole step, so the tensor's scale is already in it.
   Job<W> job = FakeQuantize(out, scheme, {{scales.scale, scales.range, scales.zero_point, {}}, {}});
   job.reads_codes = true;
-  job.recipe.rounds = false;
-  job.recipe.scaling = Scaling::kNone;
+  job.recipe.path.rounder = Rounder::kNone;
+  job.recipe.path.scaling = Scaling::kNone;
   job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
   job.plan.scale.least = Ieee<W>::kLeast;
   return job;
@@ -239,8 +247,7 @@ Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
   CheckHoldsValues(format);
   CheckFitsPaddle(format);
   if (round_type != 0 && round_type != 1) Fail("round_type must be 0 or 1, got ", round_type);
-  const bool away = round_type == 1 && format.is_integer();
-  Grid<W> grid = MakeGrid<W>(format, away ? Rounding::kNearestAway : Rounding::kNearestEven);
+  Grid<W> grid = MakeGrid<W>(format, Rounding::kNearestEven);
   if (grid.low > 0) Fail("format ", format.name(), " has no code for 0");
   if (qmax) {
     if (!format.is_integer()) Fail("qmax needs an integer format, got ", format.name());
@@ -265,8 +272,8 @@ Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
   }
   Job<W> job = BaseJob(TileChannels(x.shape, options.axis), grid, x.dtype);
   UsePaddleArithmetic(job);
-  job.recipe.clips = away;
-  if (!options.dequantize) job.recipe.output = Output::kLevel;
+  if (round_type == 1 && format.is_integer()) job.recipe.path.rounder = Rounder::kAwayInteger;
+  if (!options.dequantize) job.recipe.path.output = Output::kLevel;
   job.plan.range = Allow("scale", range, RangeShape(x.shape, options.axis), W{0});
   job.plan.computed = !range;
   return job;
@@ -278,9 +285,9 @@ Job<W> Planner<W>::DequantizeLevels(const Operand& x, const LevelRanges<W>& rang
     Fail("max_range must be finite and positive, got ", ranges.max_range);
   }
   Job<W> job = Levels(x, ranges.range, {{Format::Int(8), 0, {}}, ranges.axis, true});
-  job.recipe.rounds = false;
+  job.recipe.path.rounder = Rounder::kNone;
   job.recipe.max_level = static_cast<W>(ranges.max_range);
-  job.recipe.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
+  job.recipe.path.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
   job.plan.second_range = Allow("the second scale", ranges.second_range, {}, W{0});
   return job;
 }

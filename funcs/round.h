@@ -7,20 +7,47 @@
 namespace fakequant::FAKEQUANT_BACKEND {
 
 // The sum has no bits below the grid's spacing, so the addition does the rounding:
-// (2.5 + 2^23) - 2^23 = 2.
+// (2.5 + 2^23) - 2^23 = 2. A zero comes out as +0.
+template <typename V, typename Magic>
+FQ_INLINE V RoundEvenlySpaced(V value, Magic magic) {
+  return (value + magic) - magic;
+}
+
+// Gives a +0 the sign of `value`, if the grid's zero has a sign.
 template <typename V>
-FQ_INLINE V RoundEvenlySpaced(V magnitude, ScalarOf<V> magic) {
-  return (magnitude + magic) - magic;
+FQ_INLINE V RestoreSign(V rounded, V value, const Grid<ScalarOf<V>>& grid) {
+  return BitCast<V>(ToBits(rounded) | (ToBits(value) & ToBits(grid.zero)));
+}
+
+// With half as much again, the sum stays in one binade for either sign.
+template <typename V>
+FQ_INLINE V RoundEvenInteger(V value, const Grid<ScalarOf<V>>& grid) {
+  const V rounded = RoundEvenlySpaced(value, ScalarOf<V>{1.5} * IeeeOf<V>::kWhole);
+  return RestoreSign(rounded, value, grid);
+}
+
+// For finite values. A tie's last bit is 0, so setting that bit tips ties away from zero, and moves
+// no other value across one.
+template <typename V>
+FQ_INLINE V RoundAwayInteger(V value, const Grid<ScalarOf<V>>& grid) {
+  return RoundEvenInteger(BitCast<V>(ToBits(value) | 1U), grid);
 }
 
 // Adding just under half of the last kept bit, and one more if the code is odd, carries exactly
 // when the value should round up. A carry out of the mantissa lands in the exponent, as it should.
 template <typename V>
-FQ_INLINE V RoundFloating(V magnitude, const Grid<ScalarOf<V>>& grid) {
-  const BitsOf<V> bits = ToBits(magnitude);
+FQ_INLINE V RoundEvenFloat(V value, const Grid<ScalarOf<V>>& grid) {
+  const BitsOf<V> bits = ToBits(value);
   const BitsOf<V> odd = ((bits >> grid.dropped) ^ grid.odd_flip) & grid.odd_mask;
   const V normal = BitCast<V>((bits + grid.below_half + odd) & grid.kept_mask);
-  return magnitude >= grid.first_normal ? normal : RoundEvenlySpaced(magnitude, grid.magic);
+  const V subnormal = RoundEvenlySpaced(value, WithSignOf(Splat<V>(grid.magic), value));
+  return RestoreSign(Abs(value) >= grid.first_normal ? normal : subnormal, value, grid);
+}
+
+// Adding +0 removes the sign of zero, and adding -0 changes nothing.
+template <typename V>
+FQ_INLINE V Signed(V magnitude, V value, const Grid<ScalarOf<V>>& grid) {
+  return WithSignOf(magnitude, value) + grid.zero;
 }
 
 // Rounds a magnitude down or up, as goes_up(its fraction of the spacing) says.
@@ -46,7 +73,7 @@ FQ_INLINE V RoundByThreshold(V value, const Grid<ScalarOf<V>>& grid) {
   const V threshold =
       value < 0 ? Splat<V>(grid.negative_threshold) : Splat<V>(grid.positive_threshold);
   const auto goes_up = [&](V fraction) { return fraction > threshold; };
-  return WithSignOf(RoundToNeighbor(Abs(value), grid, goes_up), value);
+  return Signed(RoundToNeighbor(Abs(value), grid, goes_up), value, grid);
 }
 
 // `draw` holds 32 random bits.
@@ -58,26 +85,14 @@ FQ_INLINE V RoundStochastically(V value, BitsOf<V> draw, const Grid<ScalarOf<V>>
   const V top = BitCast<V>((draw >> (32 - grid.random_bits)) | ToBits(W{Ieee<W>::kWhole}));
   const auto draws = static_cast<W>(1 << grid.random_bits);
   const auto goes_up = [&](V fraction) { return top < fraction * draws + Ieee<W>::kWhole; };
-  return WithSignOf(RoundToNeighbor(Abs(value), grid, goes_up), value);
+  return Signed(RoundToNeighbor(Abs(value), grid, goes_up), value, grid);
 }
 
-// Every mode but stochastic. It takes several lanes so that they share the branches.
-template <typename V, int N>
-FQ_INLINE void RoundEach(V (&values)[N], const Grid<ScalarOf<V>>& grid) {
-  if (grid.rounding != Rounding::kNearestEven) {
-    FQ_EACH(i, N) values[i] = RoundByThreshold(values[i], grid);
-  } else if (grid.integer) {
-    FQ_EACH(i, N) values[i] = WithSignOf(RoundEvenlySpaced(Abs(values[i]), grid.magic), values[i]);
-  } else {
-    FQ_EACH(i, N) values[i] = WithSignOf(RoundFloating(Abs(values[i]), grid), values[i]);
-  }
-}
-
+// For a float format, in any mode but stochastic.
 template <typename V>
-FQ_INLINE V Round(V value, const Grid<ScalarOf<V>>& grid) {
-  V values[1] = {value};
-  RoundEach(values, grid);
-  return values[0];
+FQ_INLINE V RoundFloat(V value, const Grid<ScalarOf<V>>& grid) {
+  return grid.rounding == Rounding::kNearestEven ? RoundEvenFloat(value, grid)
+                                                 : RoundByThreshold(value, grid);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

@@ -33,7 +33,7 @@ FQ_INLINE V NanIfSeen(V value, KeysOf<V> key) {
 
 template <typename V>
 FQ_INLINE V IntoScaleFormat(V scale, const ScalePlan<ScalarOf<V>>& plan) {
-  return ClampTo(plan.narrow ? Round(scale, plan.grid) : scale, plan.grid.low, plan.grid.high);
+  return ClampTo(plan.narrow ? RoundFloat(scale, plan.grid) : scale, plan.grid.low, plan.grid.high);
 }
 
 // Works on the exponent field: log2 would put 1023.99994 in the next binade.

@@ -1,7 +1,8 @@
 #pragma once
 
 // A job's work on N lanes of elements. Its branches depend on the job alone, and each is taken
-// once for all N.
+// once for all N. They are read from a `path`: the job's own, or a type with the same members as
+// constants, with which the compiler keeps only one side of each.
 //
 // A backend says where the elements are with an `Access` object:
 //   Load(const void* tensor, V (&values)[N])     Store(void* tensor, const V (&values)[N])
@@ -19,63 +20,83 @@ namespace fakequant::FAKEQUANT_BACKEND {
 
 template <typename W>
 FQ_INLINE bool IsStochastic(const Job<W>& job) {
-  return job.recipe.rounds && job.recipe.grid.rounding == Rounding::kStochastic;
+  return job.recipe.path.rounder == Rounder::kStochastic;
 }
 
 template <typename W>
 FQ_INLINE bool NeedsFull(const Job<W>& job) {
-  return job.reads_codes || job.recipe.output == Output::kCode || IsStochastic(job);
+  return job.reads_codes || job.recipe.path.output == Output::kCode || IsStochastic(job);
 }
 
-template <typename V, int N, typename StepOf>
-FQ_INLINE void ScaleEach(V (&values)[N], const Recipe<ScalarOf<V>>& recipe, StepOf step) {
-  if (recipe.clips) {
+template <typename V, int N, typename AnyPath, typename StepOf>
+FQ_INLINE void ScaleEach(V (&values)[N], const AnyPath& path, StepOf step) {
+  if (path.rounder == Rounder::kAwayInteger) {
     FQ_EACH(i, N) values[i] = Clamp(values[i], -step(i).backward, step(i).backward);
   }
-  if (recipe.scaling == Scaling::kMultiply) {
+  if (path.scaling == Scaling::kMultiply) {
     FQ_EACH(i, N) values[i] = values[i] * step(i).forward;
-  } else if (recipe.scaling == Scaling::kDivide) {
+  } else if (path.scaling == Scaling::kDivide) {
     FQ_EACH(i, N) values[i] = values[i] / step(i).forward;
   }
 }
 
-// Brings rounded values within the format. The zero point moves the bounds, never the values.
-template <typename V, int N, typename StepOf>
-FQ_INLINE void BoundEach(V (&values)[N], const Recipe<ScalarOf<V>>& recipe, StepOf step) {
+template <bool kFull, typename V, int N, typename AnyPath, typename Access>
+FQ_INLINE void RoundEach(V (&values)[N], const AnyPath& path, const Grid<ScalarOf<V>>& grid,
+                         const Access& access) {
+  if (path.rounder == Rounder::kEvenInteger) {
+    FQ_EACH(i, N) values[i] = RoundEvenInteger(values[i], grid);
+  } else if (path.rounder == Rounder::kEvenFloat) {
+    FQ_EACH(i, N) values[i] = RoundEvenFloat(values[i], grid);
+  } else if (path.rounder == Rounder::kAwayInteger) {
+    FQ_EACH(i, N) values[i] = RoundAwayInteger(values[i], grid);
+  } else if (path.rounder == Rounder::kThreshold) {
+    FQ_EACH(i, N) values[i] = RoundByThreshold(values[i], grid);
+  } else if (kFull && path.rounder == Rounder::kStochastic) {
+    BitsOf<V> draws[N];
+    access.Draw(draws);
+    FQ_EACH(i, N) values[i] = RoundStochastically(values[i], draws[i], grid);
+  }
+}
+
+template <typename V>
+FQ_INLINE V Overflow(V value, const Recipe<ScalarOf<V>>& recipe) {
+  const V above = value > recipe.grid.high ? Splat<V>(recipe.above) : value;
+  const V bounded = value < recipe.grid.low ? Splat<V>(recipe.below) : above;
+  return Abs(value) > IeeeOf<V>::kMax ? value * recipe.infinite : bounded;
+}
+
+// Brings rounded values within the format, as levels: the zero point moves the bounds instead.
+template <typename V, int N, typename AnyPath, typename StepOf>
+FQ_INLINE void BoundEach(V (&values)[N], const AnyPath& path, const Recipe<ScalarOf<V>>& recipe,
+                         StepOf step) {
   const Grid<ScalarOf<V>>& grid = recipe.grid;
-  if (recipe.has_zero_point) {
+  if (path.rounder == Rounder::kNone) {
+    if (path.bounds == Bounds::kShifted) FQ_EACH(i, N) values[i] = values[i] - step(i).zero_point;
+  } else if (path.bounds == Bounds::kSaturate) {
+    FQ_EACH(i, N) values[i] = ClampTo(values[i], grid.low, grid.high);
+  } else if (path.bounds == Bounds::kShifted) {
     FQ_EACH(i, N) {
       values[i] = Clamp(values[i], grid.low - step(i).zero_point, grid.high - step(i).zero_point);
     }
-  } else if (recipe.saturates) {
-    FQ_EACH(i, N) values[i] = ClampTo(values[i], grid.low, grid.high);
   } else {
-    FQ_EACH(i, N) {
-      const V value = values[i];
-      const V bounded = value > grid.high  ? Splat<V>(recipe.above)
-                        : value < grid.low ? Splat<V>(recipe.below)
-                                           : value;
-      values[i] = Abs(value) > IeeeOf<V>::kMax ? value * recipe.infinite : bounded;
-    }
+    FQ_EACH(i, N) values[i] = Overflow(values[i], recipe);
   }
-  FQ_EACH(i, N) values[i] = values[i] + grid.zero;
 }
 
-template <typename V>
-FQ_INLINE V PaddleValue(V level, V range, ScalarOf<V> max_level) {
-  const V largest = Splat<V>(IeeeOf<V>::kMax);
+template <typename V, typename AnyPath>
+FQ_INLINE V PaddleValue(V level, V range, const AnyPath& path, const Recipe<ScalarOf<V>>& recipe) {
   const V product = level * range;
-  const V value = product / max_level;
-  if (__builtin_expect(!Lane<V>::AnyAbove(Abs(product), largest), 1)) return value;
-  return Abs(product) > largest ? level * (range / max_level) : value;
+  const V value = product / recipe.max_level;
+  const bool overflows = path.may_overflow && Lane<V>::AnyAbove(Abs(value), Splat<V>(recipe.limit));
+  if (__builtin_expect(!overflows, 1)) return value;
+  const V finite = Abs(product) > IeeeOf<V>::kMax ? level * (range / recipe.max_level) : value;
+  return ClampTo(finite, -recipe.limit, recipe.limit);
 }
 
+// Whether a rounded value lies outside the format. NaN does not.
 template <typename V>
-FQ_INLINE V ClipGradient(V gradient, V rounded, V zero_point, const Grid<ScalarOf<V>>& grid) {
-  const V zero = Splat<V>(0);
-  return rounded < grid.low - zero_point    ? zero
-         : rounded > grid.high - zero_point ? zero
-                                            : gradient;
+FQ_INLINE auto IsOutside(V rounded, V zero_point, const Grid<ScalarOf<V>>& grid) {
+  return Max(grid.low - zero_point - rounded, rounded - (grid.high - zero_point)) > 0;
 }
 
 template <bool kFull, typename V, int N, typename Access>
@@ -90,46 +111,44 @@ FQ_INLINE void Read(const Job<ScalarOf<V>>& job, const Access& access, V (&value
 }
 
 // Takes what Read gave, and stores the job's output.
-template <bool kFull, typename V, int N, typename Access, typename StepOf>
-FQ_INLINE void Transform(const Job<ScalarOf<V>>& job, const Access& access, StepOf step,
-                         V (&values)[N]) {
+template <bool kFull, typename V, int N, typename AnyPath, typename Access, typename StepOf>
+FQ_INLINE void TransformAlong(const AnyPath& path, const Job<ScalarOf<V>>& job,
+                              const Access& access, StepOf step, V (&values)[N]) {
   const Recipe<ScalarOf<V>>& recipe = job.recipe;
-  ScaleEach(values, recipe, step);
-  if (recipe.rounds) {
-    if (kFull && recipe.grid.rounding == Rounding::kStochastic) {
-      BitsOf<V> draws[N];
-      access.Draw(draws);
-      FQ_EACH(i, N) values[i] = RoundStochastically(values[i], draws[i], recipe.grid);
-    } else {
-      RoundEach(values, recipe.grid);
-    }
-    if (recipe.output != Output::kGradient) BoundEach(values, recipe, step);
-  } else if (recipe.has_zero_point) {
-    FQ_EACH(i, N) values[i] = values[i] - step(i).zero_point;
-  }
+  ScaleEach(values, path, step);
+  RoundEach<kFull>(values, path, recipe.grid, access);
+  if (path.output != Output::kGradient) BoundEach(values, path, recipe, step);
 
-  if (recipe.output == Output::kValue) {
-    FQ_EACH(i, N) values[i] = ClampTo(values[i] * step(i).backward, -recipe.limit, recipe.limit);
-  } else if (recipe.output == Output::kPaddleValue) {
-    FQ_EACH(i, N) {
-      const V value = PaddleValue(values[i], step(i).backward, recipe.max_level);
-      values[i] = ClampTo(value, -recipe.limit, recipe.limit);
-    }
-  } else if (recipe.output == Output::kGradient) {
+  if (path.output == Output::kValue) {
+    FQ_EACH(i, N) values[i] = values[i] * step(i).backward;
+    if (path.may_overflow)
+      FQ_EACH(i, N) values[i] = ClampTo(values[i], -recipe.limit, recipe.limit);
+  } else if (path.output == Output::kPaddleValue) {
+    FQ_EACH(i, N) values[i] = PaddleValue(values[i], step(i).backward, path, recipe);
+  } else if (path.output == Output::kGradient) {
     V gradients[N];
     access.Load(job.out_grad, gradients);
-    FQ_EACH(i, N)
-    values[i] = ClipGradient(gradients[i], values[i], step(i).zero_point, recipe.grid);
-  } else if (kFull && recipe.output == Output::kCode) {
+    FQ_EACH(i, N) {
+      const V zero = Splat<V>(0);
+      const V zero_point = path.bounds == Bounds::kShifted ? step(i).zero_point : zero;
+      values[i] = IsOutside(values[i], zero_point, recipe.grid) ? zero : gradients[i];
+    }
+  } else if (kFull && path.output == Output::kCode) {
     BitsOf<V> codes[N];
     FQ_EACH(i, N) {
-      const V level = recipe.has_zero_point ? values[i] + step(i).zero_point : values[i];
+      const V level = path.bounds == Bounds::kShifted ? values[i] + step(i).zero_point : values[i];
       codes[i] = Encode(level, recipe.grid, recipe.coding);
     }
     access.StoreCodes(job.out, recipe.coding.bytes, codes);
     return;
   }
   access.Store(job.out, values);
+}
+
+template <bool kFull, typename V, int N, typename Access, typename StepOf>
+FQ_INLINE void Transform(const Job<ScalarOf<V>>& job, const Access& access, StepOf step,
+                         V (&values)[N]) {
+  TransformAlong<kFull>(job.recipe.path, job, access, step, values);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

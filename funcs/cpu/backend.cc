@@ -56,7 +56,7 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   Key<W>* const low = high + keys.size() / 2;
   if (two_passes) Reduce<T>(context, x, job.tiling, plan.statistic, high, low);
 
-  const T* const out = job.recipe.output == Output::kCode ? x : static_cast<const T*>(job.out);
+  const T* const out = job.recipe.path.output == Output::kCode ? x : static_cast<const T*>(job.out);
   schedule.ForEachPanel(/*backward=*/two_passes, [&](const Panel& panel) {
     Tables<W> tables;
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);

@@ -40,7 +40,8 @@ struct PacketLane {
   using Keys = Vector<Key<W>, kSize>;
   using Native = EigenPacket<W>;
 
-  static FQ_INLINE V Splat(W value) { return BitCast<V>(Eigen::internal::pset1<Native>(value)); }
+  // GCC leaves pset1 inside loops. Subtracting +0 changes no value, -0 included.
+  static FQ_INLINE V Splat(W value) { return value - V{}; }
   static FQ_INLINE W Get(V lane, int index) { return lane[index]; }
   static FQ_INLINE void Set(V& lane, int index, W value) { lane[index] = value; }
   static FQ_INLINE V Floor(V a) { return BitCast<V>(Eigen::internal::pfloor(BitCast<Native>(a))); }
@@ -171,6 +172,16 @@ FQ_INLINE void StorePacket(T* to, Packet<ScaleType<T>> values, int count) {
   }
 }
 
+// Picks lanes from a followed by b.
+template <size_t... kIndex, typename Integers>
+FQ_INLINE Integers Shuffle(Integers a, Integers b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, Integers{kIndex...});
+#endif
+}
+
 // 0, 1, 2, ...
 template <typename Element, int kCount>
 FQ_INLINE Vector<Element, kCount> Iota() {
@@ -196,6 +207,14 @@ FQ_INLINE Element LargestLane(Vector<Element, kCount> keys) {
   }
 }
 
+// The larger of each pair of neighbouring lanes: a's pairs, then b's.
+template <typename Keys, size_t... kIndex>
+FQ_INLINE Keys LargerOfPairs(Keys a, Keys b, std::index_sequence<kIndex...> /*lanes*/) {
+  const Keys even = Shuffle<2 * kIndex...>(a, b);
+  const Keys odd = Shuffle<2 * kIndex + 1 ...>(a, b);
+  return even < odd ? odd : even;
+}
+
 using WidePacket = Vector<uint64_t, kLanes<double>>;
 
 // a[0], b[0], a[1], b[1], ...
@@ -203,8 +222,8 @@ template <size_t... kIndex>
 FQ_INLINE void StoreInterleaved(uint64_t* to, WidePacket a, WidePacket b,
                                 std::index_sequence<kIndex...> /*lanes*/) {
   constexpr int kSize = kLanes<double>;
-  StoreVector(to, WidePacket{(kIndex % 2 == 0 ? a : b)[kIndex / 2]...}, kSize);
-  StoreVector(to + kSize, WidePacket{((kSize + kIndex) % 2 == 0 ? a : b)[(kSize + kIndex) / 2]...},
+  StoreVector(to, Shuffle<kIndex % 2 * kSize + kIndex / 2 ...>(a, b), kSize);
+  StoreVector(to + kSize, Shuffle<(kSize + kIndex) % 2 * kSize + (kSize + kIndex) / 2 ...>(a, b),
               kSize);
 }
 

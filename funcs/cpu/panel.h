@@ -34,6 +34,8 @@ template <typename W>
 struct alignas(64) Tables {
   Key<W> high[kTableLength], low[kTableLength];
   W forward[kTableLength], backward[kTableLength], zero_point[kTableLength];
+  // Whether any of these scales is above the plan's safe one.
+  bool may_overflow;
 };
 
 template <typename T>

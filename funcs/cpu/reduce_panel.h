@@ -16,6 +16,7 @@ class PanelReducer {
   using Keys = KeysOf<V>;
   static constexpr int kSize = kLanes<W>;
   static constexpr int kUnroll = 4;
+  static constexpr int64_t kLongestShortRun = 256;
 
   struct Extremes {
     Keys high, low;
@@ -35,7 +36,19 @@ class PanelReducer {
     for (int64_t row = 0; row < panel_.rows; ++row) {
       int64_t at = panel_.offset + row * panel_.stride;
       const int64_t row_end = at + panel_.cols;
-      for (int64_t group = 0; group < panel_.groups; ++group, at += panel_.run) {
+      int64_t group = 0;
+      if (panel_.run % kSize == 0 && panel_.run <= kLongestShortRun) {
+        for (; at + kSize * panel_.run <= row_end; group += kSize, at += kSize * panel_.run) {
+          const Extremes runs = ShortRuns<kSize>(at);
+          const auto fold = [&](Key<W>* entries, Keys keys) {
+            if (row > 0) keys = MaxKey(keys, LoadVector<Keys>(entries, kSize));
+            StoreVector(entries, keys, kSize);
+          };
+          fold(tables.high + group, runs.high);
+          if (kTwoSided) fold(tables.low + group, runs.low);
+        }
+      }
+      for (; group < panel_.groups; ++group, at += panel_.run) {
         const Extremes run = Run(at, row_end - at < panel_.run ? row_end : at + panel_.run);
         const auto fold = [&](Key<W>& entry, Keys keys) {
           const Key<W> key = LargestLane<Key<W>, kSize>(keys);
@@ -81,6 +94,27 @@ class PanelReducer {
     }
     if (at < end) Fold(at, static_cast<int>(end - at), extremes);
     return extremes;
+  }
+
+  // Reduces kRuns runs together, each to kSize / kRuns neighbouring lanes. For a packet of runs
+  // that takes a third of the shuffles that reducing each alone would.
+  template <int kRuns>
+  FQ_INLINE Extremes ShortRuns(int64_t at) const {
+    if constexpr (kRuns == 1) {
+      Extremes extremes{};
+      const int64_t end = at + panel_.run;
+      do {
+        Prefetch<1>(ahead_ + at * sizeof(T));
+        Fold(at, kSize, extremes);
+      } while ((at += kSize) < end);
+      return extremes;
+    } else {
+      const Extremes a = ShortRuns<kRuns / 2>(at);
+      const Extremes b = ShortRuns<kRuns / 2>(at + kRuns / 2 * panel_.run);
+      constexpr auto kEach = std::make_index_sequence<kSize>();
+      return {LargerOfPairs(a.high, b.high, kEach),
+              kTwoSided ? LargerOfPairs(a.low, b.low, kEach) : Keys{}};
+    }
   }
 
   // Several rows at a time, so that the tables are read and written less often than x.

@@ -23,6 +23,7 @@ void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high
                 Tables<W>& tables) {
   using V = Packet<W>;
   constexpr int kSize = kLanes<W>;
+  V largest = Splat<V>(0);
   for (int64_t i = 0; i < panel.groups; i += kSize) {
     const int count = panel.groups - i < kSize ? static_cast<int>(panel.groups - i) : kSize;
     const int64_t group = panel.first_group + i;
@@ -37,12 +38,14 @@ void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high
     StoreVector(tables.forward + i, step.forward, kSize);
     StoreVector(tables.backward + i, step.backward, kSize);
     StoreVector(tables.zero_point + i, step.zero_point, kSize);
+    largest = Max(largest, step.backward);
     if (!panel.leads) continue;
     if (plan.used_scale != nullptr) StoreVector(plan.used_scale + group, step.backward, count);
     if (plan.used_zero_point != nullptr) {
       StoreVector(plan.used_zero_point + group, step.zero_point, count);
     }
   }
+  tables.may_overflow = Lane<V>::AnyAbove(largest, Splat<V>(plan.safe_scale));
   if (!panel.by_column) return;
   for (W* table : {tables.forward, tables.backward, tables.zero_point}) {
     if (panel.run > 1) SpreadOverColumns(panel, table);

@@ -1,0 +1,95 @@
+#pragma once
+
+// Where the per-value formulas find a panel's elements and steps.
+
+#include "funcs/cpu/packet.h"
+#include "funcs/cpu/panel.h"
+#include "funcs/scales.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+// N packets in a row, of `count` elements each. See funcs/transform.h.
+template <typename T, int N>
+struct PacketAccess {
+  using V = Packet<ScaleType<T>>;
+  using Bits = BitsOf<V>;
+  static constexpr int64_t kSize = Lane<V>::kSize;
+
+  int64_t at;
+  int count;
+  const uint32_t* draws;
+
+  FQ_INLINE void Load(const void* tensor, V (&values)[N]) const {
+    FQ_EACH(i, N) values[i] = LoadPacket(static_cast<const T*>(tensor) + at + i * kSize, count);
+  }
+
+  FQ_INLINE void Store(void* tensor, const V (&values)[N]) const {
+    FQ_EACH(i, N) StorePacket(static_cast<T*>(tensor) + at + i * kSize, values[i], count);
+  }
+
+  FQ_INLINE void LoadCodes(const void* tensor, int bytes, Bits (&codes)[N]) const {
+    if (bytes == 1) return LoadWords(static_cast<const uint8_t*>(tensor) + at, codes);
+    if (bytes == 2) return LoadWords(static_cast<const uint16_t*>(tensor) + at, codes);
+    LoadWords(static_cast<const uint32_t*>(tensor) + at, codes);
+  }
+
+  FQ_INLINE void StoreCodes(void* tensor, int bytes, const Bits (&codes)[N]) const {
+    if (bytes == 1) return StoreWords(static_cast<uint8_t*>(tensor) + at, codes);
+    if (bytes == 2) return StoreWords(static_cast<uint16_t*>(tensor) + at, codes);
+    StoreWords(static_cast<uint32_t*>(tensor) + at, codes);
+  }
+
+  FQ_INLINE void Draw(Bits (&result)[N]) const { LoadWords(draws, result); }
+
+  template <typename Element>
+  FQ_INLINE void LoadWords(const Element* from, Bits (&words)[N]) const {
+    FQ_EACH(i, N) words[i] = LoadWidened<V>(from + i * kSize, count);
+  }
+
+  template <typename Element>
+  FQ_INLINE void StoreWords(Element* to, const Bits (&words)[N]) const {
+    FQ_EACH(i, N) StoreNarrowed<V>(to + i * kSize, words[i], count);
+  }
+};
+
+// The steps of the packets that follow column `col`.
+template <typename Steps>
+struct StepsFrom {
+  const Steps& steps;
+  int64_t col;
+
+  FQ_INLINE auto operator()(int packet) const { return steps(col + packet * Steps::kSize); }
+};
+
+// Each column has its own entry in the tables.
+template <typename W>
+struct ColumnSteps {
+  static constexpr int64_t kSize = kLanes<W>;
+
+  const Tables<W>& tables;
+
+  FQ_INLINE Step<Packet<W>> operator()(int64_t col) const {
+    return {LoadPacket(tables.forward + col, kLanes<W>),
+            LoadPacket(tables.backward + col, kLanes<W>),
+            LoadPacket(tables.zero_point + col, kLanes<W>)};
+  }
+};
+
+// Runs of 2^shift columns, each a whole number of packets, from entry `first` on.
+template <typename W>
+struct RunSteps {
+  static constexpr int64_t kSize = kLanes<W>;
+
+  const Tables<W>& tables;
+  int64_t first;
+  int shift;
+
+  FQ_INLINE Step<Packet<W>> operator()(int64_t col) const {
+    using V = Packet<W>;
+    const int64_t group = first + (col >> shift);
+    return {Splat<V>(tables.forward[group]), Splat<V>(tables.backward[group]),
+            Splat<V>(tables.zero_point[group])};
+  }
+};
+
+}  // namespace fakequant::FAKEQUANT_BACKEND

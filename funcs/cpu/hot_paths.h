@@ -1,0 +1,52 @@
+#pragma once
+
+// The paths that get a loop of their own, at about twice the speed of the loop for any path. Each
+// costs compile time for every dtype and instruction set. Formats remain data in all of them.
+
+#include "funcs/lane.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <Scaling kScaling, Rounder kRounder, Bounds kBounds, Output kOutput>
+struct FixedPath {
+  static constexpr Scaling scaling = kScaling;
+  static constexpr Rounder rounder = kRounder;
+  static constexpr Bounds bounds = kBounds;
+  static constexpr Output output = kOutput;
+  // Levels that we did not round can be anything.
+  static constexpr bool may_overflow = kRounder == Rounder::kNone;
+};
+
+template <Scaling kScaling, Bounds kBounds, Output kOutput, Rounder... kRounders, typename Visit>
+FQ_INLINE void VisitIf(const Path& path, const Visit& visit) {
+  if (path.scaling != kScaling || path.bounds != kBounds || path.output != kOutput) return;
+  ((path.rounder == kRounders ? visit(FixedPath<kScaling, kRounders, kBounds, kOutput>{}) : void()),
+   ...);
+}
+
+// Calls visit(the FixedPath that equals `path`), if there is one.
+template <typename Visit>
+FQ_INLINE void VisitHotPath(const Path& path, bool may_overflow, const Visit& visit) {
+  constexpr auto kInteger = Rounder::kEvenInteger;
+  constexpr auto kFloat = Rounder::kEvenFloat;
+  constexpr auto kAway = Rounder::kAwayInteger;
+  constexpr auto kRandom = Rounder::kStochastic;
+  constexpr auto kSaturate = Bounds::kSaturate;
+  constexpr auto kDivide = Scaling::kDivide;
+  constexpr auto kMultiply = Scaling::kMultiply;
+
+  VisitIf<Scaling::kNone, kSaturate, Output::kLevel, kInteger, kFloat, kRandom>(path, visit);
+  VisitIf<Scaling::kNone, Bounds::kOverflow, Output::kLevel, kFloat>(path, visit);
+  VisitIf<Scaling::kNone, kSaturate, Output::kPaddleValue, Rounder::kNone>(path, visit);
+  VisitIf<kMultiply, kSaturate, Output::kLevel, kInteger, kFloat, kAway>(path, visit);
+  VisitIf<kMultiply, kSaturate, Output::kGradient, kInteger, kFloat>(path, visit);
+  VisitIf<kDivide, kSaturate, Output::kGradient, kInteger, kFloat>(path, visit);
+  if (may_overflow) return;
+  VisitIf<kMultiply, kSaturate, Output::kPaddleValue, kInteger, kFloat, kAway>(path, visit);
+  VisitIf<kMultiply, kSaturate, Output::kValue, kInteger, kFloat, kRandom>(path, visit);
+  VisitIf<kDivide, kSaturate, Output::kValue, kInteger, kFloat, kRandom>(path, visit);
+  VisitIf<kMultiply, Bounds::kShifted, Output::kValue, kInteger>(path, visit);
+  VisitIf<kDivide, Bounds::kShifted, Output::kValue, kInteger>(path, visit);
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND
