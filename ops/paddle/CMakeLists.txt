@@ -25,10 +25,10 @@ target_include_directories(fakequant_paddle_headers SYSTEM INTERFACE
   "${paddle_root}/include" "${paddle_root}/include/third_party")
 target_compile_definitions(fakequant_paddle_headers INTERFACE
   _GLIBCXX_USE_CXX11_ABI=1 PADDLE_WITH_CUSTOM_KERNEL PADDLE_NO_PYTHON)
-target_link_libraries(fakequant_paddle_headers INTERFACE fakequant fakequant_options)
+target_link_libraries(fakequant_paddle_headers INTERFACE fakequant fakequant_options Python::Module)
 
 # Only these include Paddle.
-set(paddle_sources device.cc register.cc)
+set(paddle_sources device.cc eager.cc execute.cc register.cc)
 
 add_library(fakequant_paddle MODULE
   ${paddle_sources} general_operators.cc layout.cc named_operators.cc options.cc)

@@ -83,13 +83,6 @@ std::vector<Operator> GeneralOperators() {
                                            "zero_point", "tensor_scale", "seed"};
   return {
       {"cast", {"x", "seed"}, {out}, Cast<false>, kIdentityGradient},
-      {"cast_into", {"x", "out", "seed"}, {}, Cast<true>, std::nullopt, /*updated_inputs=*/1},
-      {"fake_quantize_into",
-       {"x", "out", "scale", "range", "zero_point", "tensor_scale", "seed"},
-       {},
-       FakeQuantize<true>,
-       std::nullopt,
-       /*updated_inputs=*/1},
       // Two operators, so that the identity estimator keeps nothing alive for the backward pass.
       {"fake_quantize", inputs, {out}, FakeQuantize<false>, kIdentityGradient},
       {"fake_quantize_clipped",
@@ -115,6 +108,18 @@ std::vector<Operator> GeneralOperators() {
        Observe,
        std::nullopt,
        /*updated_inputs=*/3},
+  };
+}
+
+std::vector<Operator> EagerOnlyOperators() {
+  return {
+      {"cast_into", {"x", "out", "seed"}, {}, Cast<true>, std::nullopt, /*updated_inputs=*/1},
+      {"fake_quantize_into",
+       {"x", "out", "scale", "range", "zero_point", "tensor_scale", "seed"},
+       {},
+       FakeQuantize<true>,
+       std::nullopt,
+       /*updated_inputs=*/1},
   };
 }
 

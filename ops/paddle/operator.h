@@ -1,7 +1,7 @@
 #pragma once
 
 // An operator as data. The tables of operators include no Paddle header, which keeps the build
-// short; register.cc alone binds them to Paddle.
+// short; execute.cc runs them on its tensors.
 
 #include <optional>
 #include <string>
@@ -85,5 +85,7 @@ inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 
 std::vector<Operator> NamedOperators();
 // Those for any format and scheme, and those behind the layers' observers.
 std::vector<Operator> GeneralOperators();
+// Those that write into a tensor of the caller's. They are not registered.
+std::vector<Operator> EagerOnlyOperators();
 
 }  // namespace fakequant::plugin

@@ -5,135 +5,20 @@
 #include <new>
 #include <utility>
 
-#include "core/text.h"
-#include "ops/paddle/device.h"
+#include "ops/paddle/execute.h"
 #include "ops/paddle/operator.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
-#include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/dense_tensor.h"
 
 namespace fakequant::plugin {
 namespace {
-
-using internal::Fail;
-using kernels::Buffer;
-using kernels::DType;
-using paddle::Tensor;
-using phi::DataType;
-
-constexpr std::pair<DType, DataType> kDTypes[] = {
-    {DType::kFloat32, DataType::FLOAT32},   {DType::kFloat16, DataType::FLOAT16},
-    {DType::kBfloat16, DataType::BFLOAT16}, {DType::kFloat64, DataType::FLOAT64},
-    {DType::kInt8, DataType::INT8},         {DType::kUint8, DataType::UINT8},
-    {DType::kInt16, DataType::INT16},       {DType::kUint16, DataType::UINT16},
-    {DType::kUint32, DataType::UINT32},     {DType::kInt64, DataType::INT64},
-};
-
-DType FromPaddle(DataType dtype) {
-  for (const auto& [ours, theirs] : kDTypes) {
-    if (theirs == dtype) return ours;
-  }
-  return DType::kOther;
-}
-
-DataType PaddleDType(Layout layout, DataType input, const Options& options) {
-  const DType dtype = OutputDType(layout, FromPaddle(input), options);
-  for (const auto& [ours, theirs] : kDTypes) {
-    if (ours == dtype) return theirs;
-  }
-  return input;
-}
-
-Buffer BufferOf(const Tensor& tensor) {
-  void* data = tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
-  return {data, FromPaddle(tensor.dtype()), tensor.shape()};
-}
-
-// paddle::empty would look up and run a kernel, at several times the cost.
-Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
-  const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-  return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
-}
-
-class PaddleInvocation final : public Invocation {
- public:
-  PaddleInvocation(const Operator& op, const paddle::CustomOpKernelContext& context)
-      : options_(ParseOptions(context.AttrAt<std::string>(0))),
-        inputs_(DenseInputs(op, context)),
-        device_(DeviceOf(inputs_[0])) {
-    const Tensor& first = inputs_[0];
-    const Shape shape = first.shape();
-    outputs_.reserve(op.outputs.size());
-    for (const Output& output : op.outputs) {
-      outputs_.push_back(Allocate(OutputShape(output.layout, shape, *options_),
-                                  PaddleDType(output.layout, first.dtype(), *options_),
-                                  first.place()));
-    }
-  }
-
-  const kernels::Device& device() const override { return device_; }
-  const Options& options() const override { return *options_; }
-  Buffer input(size_t index) const override { return BufferOf(inputs_[index]); }
-  Buffer output(size_t index) const override { return BufferOf(outputs_[index]); }
-  const std::vector<Tensor>& outputs() const { return outputs_; }
-
-  std::optional<Buffer> optional_input(size_t index) const override {
-    if (!inputs_[index].defined()) return std::nullopt;
-    return input(index);
-  }
-
-  void Copy(size_t input, size_t output) override {
-    const Tensor& from = inputs_[input];
-    Tensor& to = outputs_[output];
-    if (from.numel() == 0) return;
-    if (from.dtype() == to.dtype()) {
-      paddle::experimental::assign_out_(from, to);
-    } else {
-      const DataType dtype = to.dtype();
-      to.reset();
-      to = from.cast(dtype);
-    }
-  }
-
- private:
-  static std::vector<Tensor> DenseInputs(const Operator& op,
-                                         const paddle::CustomOpKernelContext& context) {
-    std::vector<Tensor> inputs(op.inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const std::string& name = op.inputs[i];
-      // Not OptionalInputAt, which takes an empty tensor for an absent one.
-      const Tensor& tensor = context.InputAt(i);
-      if (tensor.defined() && !tensor.is_dense_tensor()) {
-        Fail<InvalidType>(name, " must be a dense tensor, got a sparse or distributed one");
-      }
-      if (!tensor.defined() || (!tensor.has_allocation() && tensor.numel() != 0)) {
-        if (i <= op.updated_inputs) Fail(name, " must be a tensor that holds data, got none");
-        continue;
-      }
-      if (i > 0 && tensor.numel() != 0 && tensor.place() != inputs[0].place()) {
-        Fail(name, " must be on ", inputs[0].place(), " like ", op.inputs[0], ", got ",
-             tensor.place());
-      }
-      inputs[i] = tensor.is_contiguous() ? tensor : tensor.contiguous();
-    }
-    return inputs;
-  }
-
-  std::shared_ptr<const Options> options_;
-  std::vector<Tensor> inputs_;
-  kernels::Device device_;
-  std::vector<Tensor> outputs_;
-};
 
 // Any exception but Paddle's own would end the process.
 void Run(const Operator& op, paddle::CustomOpKernelContext* context) {
   namespace errors = common::errors;
   try {
-    PaddleInvocation call(op, *context);
-    op.body(call);
-    context->ValidateAndAssignOutputs(call.outputs());
+    context->ValidateAndAssignOutputs(
+        Execute(op, *context->AllMutableInput(), context->AttrAt<std::string>(0)));
   } catch (const common::enforce::EnforceNotMet&) {
     throw;
   } catch (const InvalidType& error) {
@@ -218,7 +103,7 @@ constexpr std::array<Callbacks, sizeof...(index)> MakeCallbacks(
                     }}...};
 }
 
-constexpr size_t kMostEntries = 48;
+constexpr size_t kMostEntries = 40;
 constexpr auto kCallbacks = MakeCallbacks(std::make_index_sequence<kMostEntries>());
 
 void Register(const Entry& entry, const Callbacks& callbacks) {

@@ -1,0 +1,133 @@
+#include "ops/paddle/execute.h"
+
+#include <memory>
+#include <utility>
+
+#include "core/text.h"
+#include "ops/paddle/device.h"
+#include "paddle/phi/api/include/api.h"
+#include "paddle/phi/api/include/context_pool.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace fakequant::plugin {
+namespace {
+
+using internal::Fail;
+using kernels::Buffer;
+using kernels::DType;
+using paddle::Tensor;
+using phi::DataType;
+
+constexpr std::pair<DType, DataType> kDTypes[] = {
+    {DType::kFloat32, DataType::FLOAT32},   {DType::kFloat16, DataType::FLOAT16},
+    {DType::kBfloat16, DataType::BFLOAT16}, {DType::kFloat64, DataType::FLOAT64},
+    {DType::kInt8, DataType::INT8},         {DType::kUint8, DataType::UINT8},
+    {DType::kInt16, DataType::INT16},       {DType::kUint16, DataType::UINT16},
+    {DType::kUint32, DataType::UINT32},     {DType::kInt64, DataType::INT64},
+};
+
+DType FromPaddle(DataType dtype) {
+  for (const auto& [ours, theirs] : kDTypes) {
+    if (theirs == dtype) return ours;
+  }
+  return DType::kOther;
+}
+
+Buffer BufferOf(const Tensor& tensor) {
+  void* data = tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
+  return {data, FromPaddle(tensor.dtype()), tensor.shape()};
+}
+
+// paddle::empty would look up and run a kernel, at several times the cost.
+Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
+  const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
+  return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
+}
+
+class PaddleInvocation final : public Invocation {
+ public:
+  PaddleInvocation(const Operator& op, const std::vector<Tensor>& inputs,
+                   const std::string& options)
+      : options_(ParseOptions(options)),
+        inputs_(DenseInputs(op, inputs)),
+        device_(DeviceOf(inputs_[0])) {
+    const Tensor& first = inputs_[0];
+    const Shape shape = first.shape();
+    outputs_.reserve(op.outputs.size());
+    for (const Output& output : op.outputs) {
+      outputs_.push_back(Allocate(OutputShape(output.layout, shape, *options_),
+                                  PaddleDType(output.layout, first.dtype(), *options_),
+                                  first.place()));
+    }
+  }
+
+  const kernels::Device& device() const override { return device_; }
+  const Options& options() const override { return *options_; }
+  Buffer input(size_t index) const override { return BufferOf(inputs_[index]); }
+  Buffer output(size_t index) const override { return BufferOf(outputs_[index]); }
+  const std::vector<Tensor>& outputs() const { return outputs_; }
+
+  std::optional<Buffer> optional_input(size_t index) const override {
+    if (!inputs_[index].defined()) return std::nullopt;
+    return input(index);
+  }
+
+  void Copy(size_t input, size_t output) override {
+    const Tensor& from = inputs_[input];
+    Tensor& to = outputs_[output];
+    if (from.numel() == 0) return;
+    if (from.dtype() == to.dtype()) {
+      paddle::experimental::assign_out_(from, to);
+    } else {
+      const DataType dtype = to.dtype();
+      to.reset();
+      to = from.cast(dtype);
+    }
+  }
+
+ private:
+  static std::vector<Tensor> DenseInputs(const Operator& op, const std::vector<Tensor>& given) {
+    std::vector<Tensor> inputs(op.inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const std::string& name = op.inputs[i];
+      const Tensor& tensor = given.at(i);
+      if (tensor.defined() && !tensor.is_dense_tensor()) {
+        Fail<InvalidType>(name, " must be a dense tensor, got a sparse or distributed one");
+      }
+      if (!tensor.defined() || (!tensor.has_allocation() && tensor.numel() != 0)) {
+        if (i <= op.updated_inputs) Fail(name, " must be a tensor that holds data, got none");
+        continue;
+      }
+      if (i > 0 && tensor.numel() != 0 && tensor.place() != inputs[0].place()) {
+        Fail(name, " must be on ", inputs[0].place(), " like ", op.inputs[0], ", got ",
+             tensor.place());
+      }
+      inputs[i] = tensor.is_contiguous() ? tensor : tensor.contiguous();
+    }
+    return inputs;
+  }
+
+  std::shared_ptr<const Options> options_;
+  std::vector<Tensor> inputs_;
+  kernels::Device device_;
+  std::vector<Tensor> outputs_;
+};
+
+}  // namespace
+
+DataType PaddleDType(Layout layout, DataType input, const Options& options) {
+  const DType dtype = OutputDType(layout, FromPaddle(input), options);
+  for (const auto& [ours, theirs] : kDTypes) {
+    if (ours == dtype) return theirs;
+  }
+  return input;
+}
+
+std::vector<Tensor> Execute(const Operator& op, const std::vector<Tensor>& inputs,
+                            const std::string& options) {
+  PaddleInvocation call(op, inputs, options);
+  op.body(call);
+  return call.outputs();
+}
+
+}  // namespace fakequant::plugin

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/paddle/operator.h"
+#include "paddle/phi/api/include/tensor.h"
+
+namespace fakequant::plugin {
+
+// OutputDType, in Paddle's terms.
+phi::DataType PaddleDType(Layout layout, phi::DataType input, const Options& options);
+
+// Allocates the outputs and runs the body. An absent input is a tensor that is not defined.
+std::vector<paddle::Tensor> Execute(const Operator& op, const std::vector<paddle::Tensor>& inputs,
+                                    const std::string& options);
+
+}  // namespace fakequant::plugin
