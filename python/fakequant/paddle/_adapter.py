@@ -1,0 +1,144 @@
+"""Paddle tensors, through the registered operators, so that graphs and autograd see every call."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.jit.marker import force_dynamic, not_to_static
+
+from .. import _core, _functional, _layout
+from .._adapters import Random, Scales, Tensor, used_shapes
+from .._numpy_adapter import real_array
+from .._scheme import Scheme
+from . import _plugin
+from ._plugin import TENSOR_TYPES, dtype_name, needs_grad, run
+
+
+def _beside(like: Tensor, tensor: Tensor) -> Tensor:
+    """The tensor on the device of `like`. A static graph has only one."""
+    if not paddle.in_dynamic_mode() or tensor.place._equals(like.place):
+        return tensor
+    return tensor._copy_to(like.place, False)
+
+
+def _draws(random: Random) -> str:
+    return f"seed={random.seed};offset={random.offset};random_bits={random.bits}"
+
+
+def _layout_of(tensor: Tensor) -> _layout.Layout:
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.strides)
+    return _layout.Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
+
+
+def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor) -> Tensor:
+    if needs_grad(x) or needs_grad(out):
+        raise ValueError("out cannot take part in autograd; leave it out, or use paddle.no_grad()")
+    if not paddle.in_dynamic_mode():
+        return paddle.assign(run(name, options, False, x=x, **inputs)[0], out)
+    if out.size == 0:
+        run(name, options, False, x=x, **inputs)
+        return out
+    _layout.check_out(_layout_of(x), _layout_of(out))
+    if out.is_contiguous():
+        run(name + "_into", options, False, x=x, out=out, **inputs)
+    else:
+        out[...] = run(name, options, False, x=x, **inputs)[0]
+    return out
+
+
+class _Paddle:
+    dtype_name = staticmethod(dtype_name)
+
+    def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
+        if not isinstance(value, TENSOR_TYPES):
+            return _beside(like, paddle.to_tensor(real_array(name, value, dtype)))
+        given = dtype_name(value.dtype)
+        if given == "bool" or given.startswith("complex"):
+            raise TypeError(f"{name} must be real, got {given}")
+        return _beside(like, value if given == dtype else value.astype(dtype))
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if any(length < 0 for length in shape):
+            raise ValueError(f"one number cannot fill scales of shape {shape}; pass them all")
+        return tensor.reshape([]).expand(shape) if shape else tensor.reshape([])
+
+    def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
+        if seed is None:
+            # Paddle draws 31 bits at most at a time.
+            halves = paddle.randint(0, 2**31 - 1, [2], "int64")
+            return 0, _beside(like, halves[0] * 2**31 + halves[1])
+        # A copy, as the caller may advance the seed in place before the backward pass.
+        return 0, _beside(like, seed.astype("int64").clone())
+
+    def cast(
+        self,
+        x: Tensor,
+        format: _core.Format,
+        rounding: str,
+        saturate: bool,
+        random: Random,
+        out: Tensor,
+    ) -> Tensor:
+        options = f"format={format.name};rounding={rounding};saturate={saturate};{_draws(random)}"
+        if out is not None:
+            return _run_into("cast", options, x, out, seed=random.seed_tensor)
+        return run("cast", options, True, x=x, seed=random.seed_tensor)[0]
+
+    def fake_quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
+    ) -> Tensor:
+        inputs = given._asdict()
+        saves = clipped and needs_grad(x)
+        for name, tensor in inputs.items():
+            if needs_grad(tensor):
+                raise ValueError(f"{name} requires a gradient, but scales are constants; detach it")
+            if saves and tensor is not None:
+                # An observer may move its scale in place before the backward pass.
+                inputs[name] = tensor.clone()
+        inputs["seed"] = random.seed_tensor
+        options = f"scheme={scheme};{_draws(random)}"
+        if out is not None:
+            return _run_into("fake_quantize", options, x, out, **inputs)
+        name = "fake_quantize_clipped" if clipped else "fake_quantize"
+        return run(name, options, True, x=x, **inputs)[0]
+
+    def quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
+    ) -> tuple[Tensor, Scales]:
+        options = f"scheme={scheme};{_draws(random)}"
+        codes, scale, zero_point, tensor_scale = run(
+            "quantize", options, False, x=x, **given._asdict(), seed=random.seed_tensor
+        )
+        if not scheme.symmetric:
+            zero_point = zero_point.astype("int32")
+        # Only which of the shapes exist matters here, so any lengths will do.
+        shapes = used_shapes(scheme, (1,) * x.ndim, given)
+        outputs = zip(shapes, (scale, scale, zero_point, tensor_scale), strict=True)
+        return codes, Scales._make(None if shape is None else each for shape, each in outputs)
+
+    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
+        options = f"scheme={scheme};dtype={dtype_name(dtype)}"
+        return run("dequantize", options, False, codes=codes, **scales._asdict())[0]
+
+
+def _hide_from_tracers() -> None:
+    """Make to_static call the public functions as they are, since it cannot translate their Python.
+
+    With `full_graph` they then add their operator to the graph, and otherwise they run eagerly
+    between two graphs. Their helpers are marked too, for a first call that is being traced already.
+    """
+    for function in (*vars(_functional).values(), *vars(_Paddle).values()):
+        if inspect.isfunction(function) and function.__module__.startswith("fakequant."):
+            force_dynamic(not_to_static(function))
+    # Or the bytecode tracer would start again in each frame that the eager call enters.
+    private_modules = os.path.join(os.path.dirname(_functional.__file__), "_")
+    core.eval_frame_skip_file_prefix((private_modules, __file__, _plugin.__file__))
+
+
+_hide_from_tracers()
+ADAPTER = _Paddle()

@@ -1,0 +1,95 @@
+"""Loads the compiled plugin, and calls its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.base.framework import in_dygraph_mode, in_pir_mode
+from paddle.jit.marker import unified
+from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
+
+from .. import _core
+
+# What a tensor is in eager mode, and while a static graph is built.
+TENSOR_TYPES = (paddle.Tensor, core.pir.Value)
+
+_REBUILD = (
+    "With this Paddle installed, run `pip install --no-build-isolation --force-reinstall "
+    "--no-deps .` in fakequant's source folder."
+)
+
+
+def dtype_name(dtype: Any) -> str:
+    """NumPy's name for one of Paddle's dtypes."""
+    # Not str(dtype), which calls uint16 "bfloat16".
+    return str(getattr(dtype, "name", dtype)).lower()
+
+
+def _running_paddle() -> str:
+    """The line that the build writes into built_for.txt."""
+    platform = "cpu"
+    if paddle.device.is_compiled_with_rocm():
+        platform = "hip"
+    elif paddle.device.is_compiled_with_cuda():
+        platform = "cuda"
+    return f"{paddle.version.full_version} {platform} {paddle.version.commit}"
+
+
+def load(folder: Path) -> Callable[..., list[paddle.Tensor]]:
+    """Register the operators, and return the function that runs one with no autograd."""
+    library, stamp = folder / "libfakequant_paddle.so", folder / "built_for.txt"
+    if not (library.exists() and stamp.exists()):
+        raise ImportError(
+            f"This fakequant was built without its Paddle plugin (FAKEQUANT_PADDLE=OFF). {_REBUILD}"
+        )
+    built_for, running = stamp.read_text().strip(), _running_paddle()
+    if built_for != running:
+        raise ImportError(
+            f"fakequant's plugin was built for Paddle {built_for}, but this is Paddle {running}. "
+            + _REBUILD
+        )
+    load_op_meta_info_and_register_op(str(library))
+    loader = ExtensionFileLoader("_eager", str(library))
+    module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
+    execute: Callable[..., list[paddle.Tensor]] = module.execute
+    return execute
+
+
+def needs_grad(tensor: paddle.Tensor | None) -> bool:
+    return tensor is not None and not tensor.stop_gradient and paddle.is_grad_enabled()
+
+
+@unified
+def run(name: str, options: str, differentiable: bool, /, **inputs: Any) -> list[paddle.Tensor]:
+    """Call an operator with its inputs in their registered order.
+
+    Only the first output can have a gradient, and only the first input is never optional.
+    """
+    # Paddle aborts on an input of the wrong type while it builds a graph, so check here.
+    first: Any = None
+    for argument, value in inputs.items():
+        if not isinstance(value, TENSOR_TYPES) and (first is None or value is not None):
+            raise TypeError(f"{argument} must be a Paddle tensor, got {type(value).__name__}")
+        if first is None:
+            first = value
+    if in_dygraph_mode():
+        if not (differentiable and needs_grad(first)):
+            return _execute(name, options, *inputs.values())
+    elif not in_pir_mode():
+        raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
+    outputs: list[paddle.Tensor] = core.pir.ops._run_custom_op(
+        "fakequant_" + name, *inputs.values(), options
+    )
+    # Paddle would mark them all as needing a gradient.
+    for output in outputs[differentiable:]:
+        output.stop_gradient = True
+    return outputs
+
+
+# An editable install keeps compiled files apart from this one.
+_execute = load(Path(_core.__file__).parent / "paddle")

@@ -1,0 +1,126 @@
+"""The layers of a converted model. Their forward passes use only Paddle's own operators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops, _legacy_C_ops
+
+from ._plugin import dtype_name
+from ._tracker import ExactState
+
+_E4M3_MAX = 448
+_FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): 57344}
+# Paddle adds _PADDING to a range of at most _TINY before it takes the reciprocal.
+_TINY, _PADDING = 1e-30, 1e-6
+
+
+class _StockLayer(ExactState):
+    """Goes between values and levels, in float32."""
+
+    # Absent if it is found anew for each input.
+    range: Tensor | None
+    largest_level: Tensor
+
+    def __init__(
+        self, bit_length: int | tuple[int, int], axis: int | None, range: Tensor | None
+    ) -> None:
+        super().__init__()
+        if isinstance(bit_length, tuple):
+            self._bits, self._qmax = 8, _FLOAT8_MAX[bit_length]
+            self._qmin = -self._qmax
+        else:
+            self._bits, self._qmax = bit_length, 2 ** (bit_length - 1) - 1
+            self._qmin = -self._qmax - 1
+        self._axis = axis
+        if range is None:
+            self.range = None
+        else:
+            self.register_buffer("range", range)
+        # A tensor, because Paddle turns division by a number into a product with its reciprocal.
+        self.register_buffer("largest_level", paddle.full([1], self._qmax, "float32"))
+
+    def _along_axis(self, range: Tensor, x: Tensor) -> Tensor:
+        shape = [1] * x.ndim
+        if self._axis is not None:
+            shape[self._axis] = -1
+        return range.reshape(shape)
+
+    def _linear(self, name: str, x: Tensor, range: Tensor) -> Tensor:
+        """Call quantize_linear or dequantize_linear, which know only axes 0 and 1."""
+        axis = -1 if self._axis is None else self._axis % x.ndim
+        moved = axis > 1
+        if moved:
+            x = x.moveaxis(axis, 0)
+        attributes = {
+            "quant_axis": 0 if moved else axis,
+            "bit_length": self._bits,
+            "qmin": self._qmin,
+            "qmax": self._qmax,
+        }
+        zeros = paddle.zeros_like(range)
+        if paddle.in_dynamic_mode():
+            pairs = [item for pair in attributes.items() for item in pair]
+            y = getattr(_legacy_C_ops, name)(x.contiguous(), range, zeros, *pairs)
+        else:
+            # It reads no state under is_test, but fails to build without any.
+            unused = self.largest_level
+            rest = (0, True, False)  # round_type, is_test, only_observer
+            tensors = (x, range, zeros, unused, unused)
+            y = getattr(_C_ops, name)(*tensors, *attributes.values(), *rest)[0]
+            y.stop_gradient = True
+        result: Tensor = y.moveaxis(0, axis) if moved else y
+        return result
+
+    def _levels(self, x: Tensor, range: Tensor) -> Tensor:
+        if self._qmax != _E4M3_MAX:
+            return self._linear("quantize_linear", x, range)
+        # Paddle's e4m3fn turns values just past 448 into NaN, and NaN into 448.
+        bound = self._along_axis(paddle.where(range <= _TINY, range + _PADDING, range), x)
+        levels = self._linear("quantize_linear", x.minimum(bound).maximum(-bound), range)
+        return paddle.where(x.isnan(), x, levels)
+
+    def _values(self, levels: Tensor, range: Tensor) -> Tensor:
+        if paddle.in_dynamic_mode():
+            return self._linear("dequantize_linear", levels, range)
+        # In a static graph, dequantize_linear runs the kernel of quantize_linear.
+        return levels * self._along_axis(range, levels) / self.largest_level.reshape([])
+
+    def _abs_max(self, x: Tensor) -> Tensor:
+        magnitudes = paddle.where(x.abs() < math.inf, x.abs(), paddle.zeros_like(x))
+        if self._axis is None:
+            return magnitudes.max().reshape([1])
+        others = [axis for axis in range(x.ndim) if axis != self._axis % x.ndim]
+        return magnitudes.max(others) if others else magnitudes
+
+
+def _as_float32(x: Tensor) -> Tensor:
+    if x.dtype == paddle.float64:
+        raise TypeError("x must be float16, bfloat16 or float32 in a converted model, got float64")
+    # No detach: a saved graph would then feel free to overwrite its input.
+    return x.astype("float32")
+
+
+class QuantizeDequantize(_StockLayer):
+    """Takes the place of an input's quanter."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = _as_float32(x)
+        range = self._abs_max(values) if self.range is None else self.range
+        return self._values(self._levels(values, range), range).astype(x.dtype)
+
+
+class Dequantize(_StockLayer):
+    """Takes the place of a weight's quanter, once the weight holds levels."""
+
+    range: Tensor
+
+    def adopt(self, weight: Tensor) -> Tensor:
+        """Return the weight's levels, which `forward` turns back into the weight's dtype."""
+        self._weight_dtype: Any = dtype_name(weight.dtype)
+        return self._levels(_as_float32(weight), self.range)
+
+    def forward(self, levels: Tensor) -> Tensor:
+        return self._values(_as_float32(levels), self.range).astype(self._weight_dtype)

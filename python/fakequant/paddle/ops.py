@@ -1,0 +1,308 @@
+"""Paddle's twelve fake-quantization operators, with its names, arguments, defaults and outputs.
+
+A scale here is the range: the magnitude that maps to the largest level. `quantize` operators return
+levels in x's dtype. Scales and state are float32, or float64 for float64 x. No argument is changed:
+new state comes back as an output, and under `is_test` the state that was given comes back.
+
+`format` stands in for `bit_length`. A float format always rounds ties to even.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from paddle import Tensor
+from paddle.jit.marker import unified
+
+from .._formats import FormatLike, native_format
+from ._plugin import run
+
+__all__ = [
+    "dequantize_linear",
+    "fake_channel_wise_dequantize_max_abs",
+    "fake_channel_wise_quantize_abs_max",
+    "fake_channel_wise_quantize_dequantize_abs_max",
+    "fake_dequantize_max_abs",
+    "fake_quantize_abs_max",
+    "fake_quantize_dequantize_abs_max",
+    "fake_quantize_dequantize_moving_average_abs_max",
+    "fake_quantize_moving_average_abs_max",
+    "fake_quantize_range_abs_max",
+    "moving_average_abs_max_scale",
+    "quantize_linear",
+]
+
+_WithState = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+def _format(format: FormatLike | None) -> str:
+    return "" if format is None else f";format={native_format(format).name}"
+
+
+def _levels(bit_length: int, round_type: int, format: FormatLike | None) -> str:
+    return f"bit_length={bit_length};round_type={round_type}{_format(format)}"
+
+
+def _is_per_tensor(quant_axis: Any) -> bool:
+    """Whether the linear pair takes this axis to mean one scale."""
+    return isinstance(quant_axis, (int, Integral)) and int(quant_axis) < 0
+
+
+def _linear(
+    quant_axis: int, qmax: int, round_type: int, only_observer: bool, format: FormatLike | None
+) -> str:
+    axis = "" if _is_per_tensor(quant_axis) else f";quant_axis={quant_axis}"
+    return (
+        f"qmax={qmax};round_type={round_type};only_observer={only_observer}{axis}{_format(format)}"
+    )
+
+
+@unified
+def fake_quantize_abs_max(
+    x: Tensor, bit_length: int = 8, round_type: int = 1, *, format: FormatLike | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return (levels, scale), with x's abs-max as the scale."""
+    out, scale = run("fake_quantize_abs_max", _levels(bit_length, round_type, format), False, x=x)
+    return out, scale
+
+
+@unified
+def fake_quantize_dequantize_abs_max(
+    x: Tensor, bit_length: int = 8, round_type: int = 1, *, format: FormatLike | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return (rounded values, scale), with x's abs-max as the scale."""
+    options = _levels(bit_length, round_type, format)
+    out, scale = run("fake_quantize_dequantize_abs_max", options, True, x=x)
+    return out, scale
+
+
+@unified
+def fake_channel_wise_quantize_abs_max(
+    x: Tensor,
+    bit_length: int = 8,
+    round_type: int = 1,
+    quant_axis: int = 0,
+    is_test: bool = False,
+    *,
+    format: FormatLike | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return (levels, scales), with each channel's abs-max as its scale, under `is_test` too."""
+    options = f"{_levels(bit_length, round_type, format)};quant_axis={quant_axis};is_test={is_test}"
+    out, scale = run("fake_channel_wise_quantize_abs_max", options, False, x=x)
+    return out, scale
+
+
+@unified
+def fake_channel_wise_quantize_dequantize_abs_max(
+    x: Tensor,
+    bit_length: int = 8,
+    round_type: int = 1,
+    quant_axis: int = 0,
+    *,
+    format: FormatLike | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return (rounded values, scales), with each channel's abs-max as its scale."""
+    options = f"{_levels(bit_length, round_type, format)};quant_axis={quant_axis}"
+    out, scale = run("fake_channel_wise_quantize_dequantize_abs_max", options, True, x=x)
+    return out, scale
+
+
+@unified
+def fake_quantize_moving_average_abs_max(
+    x: Tensor,
+    in_scale: Tensor,
+    in_accum: Tensor | None = None,
+    in_state: Tensor | None = None,
+    moving_rate: float = 0.9,
+    bit_length: int = 8,
+    is_test: bool = False,
+    round_type: int = 1,
+    *,
+    format: FormatLike | None = None,
+) -> _WithState:
+    """Return (levels, scale, state, accum), with the average that includes x as the scale."""
+    out, scale, state, accum = run(
+        "fake_quantize_moving_average_abs_max",
+        f"{_levels(bit_length, round_type, format)};moving_rate={moving_rate};is_test={is_test}",
+        False,
+        x=x,
+        in_scale=in_scale,
+        in_accum=in_accum,
+        in_state=in_state,
+    )
+    return (out, in_scale, in_state, in_accum) if is_test else (out, scale, state, accum)
+
+
+@unified
+def fake_quantize_dequantize_moving_average_abs_max(
+    x: Tensor,
+    in_scale: Tensor,
+    in_accum: Tensor | None = None,
+    in_state: Tensor | None = None,
+    moving_rate: float = 0.9,
+    bit_length: int = 8,
+    is_test: bool = False,
+    round_type: int = 1,
+    *,
+    format: FormatLike | None = None,
+) -> _WithState:
+    """Return (rounded values, scale, state, accum), with the average that includes x."""
+    out, scale, state, accum = run(
+        "fake_quantize_dequantize_moving_average_abs_max",
+        f"{_levels(bit_length, round_type, format)};moving_rate={moving_rate};is_test={is_test}",
+        True,
+        x=x,
+        in_scale=in_scale,
+        in_accum=in_accum,
+        in_state=in_state,
+    )
+    return (out, in_scale, in_state, in_accum) if is_test else (out, scale, state, accum)
+
+
+@unified
+def fake_quantize_range_abs_max(
+    x: Tensor,
+    in_scale: Tensor,
+    iter: Tensor | None = None,
+    window_size: int = 10000,
+    bit_length: int = 8,
+    is_test: bool = False,
+    round_type: int = 1,
+    *,
+    format: FormatLike | None = None,
+    in_scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return (levels, scale, window), with the largest abs-max of a window of calls as the scale.
+
+    Pass the window back as `in_scales` on the next call. Without it, the window starts as zeros.
+    """
+    out, scale, window = run(
+        "fake_quantize_range_abs_max",
+        f"{_levels(bit_length, round_type, format)};window_size={window_size};is_test={is_test}",
+        False,
+        x=x,
+        in_scale=in_scale,
+        iter=iter,
+        in_scales=in_scales,
+    )
+    return (out, in_scale, in_scales) if is_test else (out, scale, window)
+
+
+@unified
+def moving_average_abs_max_scale(
+    x: Tensor,
+    in_accum: Tensor | None = None,
+    in_state: Tensor | None = None,
+    moving_rate: float = 0.9,
+    is_test: bool = False,
+) -> _WithState:
+    """Return (a copy of x, scale, state, accum). Under `is_test` the scale is None."""
+    out, scale, state, accum = run(
+        "moving_average_abs_max_scale",
+        f"moving_rate={moving_rate};is_test={is_test}",
+        True,
+        x=x,
+        in_accum=in_accum,
+        in_state=in_state,
+    )
+    return (out, None, in_state, in_accum) if is_test else (out, scale, state, accum)
+
+
+@unified
+def fake_dequantize_max_abs(x: Tensor, scale: Tensor, max_range: float) -> Tensor:
+    """Return (x * scale) / max_range."""
+    return run("fake_dequantize_max_abs", f"max_range={max_range}", False, x=x, scale=scale)[0]
+
+
+@unified
+def fake_channel_wise_dequantize_max_abs(
+    x: Tensor,
+    scales: Sequence[Tensor],
+    quant_bits: Sequence[int] = (8,),
+    quant_axis: int = 0,
+    x_num_col_dims: int = 1,
+    *,
+    format: FormatLike | None = None,
+) -> Tensor:
+    """Turn levels back into values, with one scale for each index along `quant_axis`.
+
+    With two scales, x is a product of two tensors of levels: the first scale runs along axis
+    `x_num_col_dims`, and the second has one element. `format` stands in for `quant_bits[0]`.
+    """
+    for name, value in ("scales", scales), ("quant_bits", quant_bits):
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(f"{name} must be a list, got {type(value).__name__}")
+    if len(scales) not in (1, 2):
+        raise ValueError(f"scales must hold one or two tensors, got {len(scales)}")
+    options = (
+        f"quant_bits={','.join(map(str, quant_bits))};quant_axis={quant_axis};"
+        f"x_num_col_dims={x_num_col_dims}{_format(format)}"
+    )
+    named = {"scales[0]": scales[0], "scales[1]": scales[1] if len(scales) == 2 else None}
+    return run("fake_channel_wise_dequantize_max_abs", options, False, x=x, **named)[0]
+
+
+@unified
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    in_accum: Tensor | None = None,
+    in_state: Tensor | None = None,
+    quant_axis: int = 0,
+    bit_length: int = 8,
+    qmin: int = -128,
+    qmax: int = 127,
+    round_type: int = 0,
+    is_test: bool = True,
+    only_observer: bool = False,
+    *,
+    format: FormatLike | None = None,
+) -> _WithState:
+    """Return (levels, state, accum, scale). A negative axis means one scale for the tensor.
+
+    As in Paddle, `zero_point`, `bit_length` and `qmin` are ignored, and under `round_type=0` a
+    `qmax` of 448 or 57344 means float8. Without `is_test`, the scale is a moving average for the
+    tensor, or x's own abs-max for each channel. `format` stands in for `qmax`.
+    """
+    y, state, accum, out_scale = run(
+        "quantize_linear",
+        f"{_linear(quant_axis, qmax, round_type, only_observer, format)};is_test={is_test}",
+        False,
+        x=x,
+        scale=scale,
+        in_accum=in_accum,
+        in_state=in_state,
+    )
+    if is_test:
+        return y, in_state, in_accum, scale
+    if _is_per_tensor(quant_axis):
+        return y, state, accum, out_scale
+    return y, in_state, in_accum, out_scale
+
+
+@unified
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    in_accum: Tensor | None = None,
+    in_state: Tensor | None = None,
+    quant_axis: int = 0,
+    bit_length: int = 8,
+    qmin: int = -128,
+    qmax: int = 127,
+    round_type: int = 0,
+    is_test: bool = True,
+    only_observer: bool = False,
+    *,
+    format: FormatLike | None = None,
+) -> _WithState:
+    """Return ((x * scale) / qmax, state, accum, scale), the last three as they were given.
+
+    The arguments are `quantize_linear`'s. An int8 x gives float32.
+    """
+    options = _linear(quant_axis, qmax, round_type, only_observer, format)
+    return run("dequantize_linear", options, False, x=x, scale=scale)[0], in_state, in_accum, scale

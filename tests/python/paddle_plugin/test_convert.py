@@ -1,0 +1,219 @@
+"""Converted models give the bits of the trained ones, with nothing but Paddle."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import fakequant.paddle as fqp
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.quantization import PTQ, QAT, QuantConfig
+from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
+from paddle_plugin.helpers import (
+    array,
+    assert_same,
+    images,
+    quantized,
+    save_and_load,
+    small_network,
+    tensor,
+    train,
+)
+from support import BFLOAT16, probes, run_python, varied
+
+FORMATS = ["int2", "int4", "int8", "int16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def trained(activation, weight, observer=None):
+    quanters = activation and fqp.Quanter(activation, observer), weight and fqp.Quanter(weight)
+    model = train(quantized(small_network(), *quanters))
+    model.eval()
+    return model
+
+
+def paddle_convert(model, **keywords):
+    return QAT(QuantConfig(None, None)).convert(model, **keywords)
+
+
+def alone(scheme, observer, x):
+    """One input quanter that has seen x, in a model."""
+    model = nn.Sequential(fqp.Quanter(scheme, observer)._instance(nn.ReLU()))
+    model(x)
+    model.eval()
+    return model
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=in", ":axis=out")])
+def test_our_convert_keeps_the_bits(format, inputs, weights):
+    model, x = trained(format + inputs, format + weights), 2 * images(9)
+    expected = model(x)
+    converted = fqp.convert(model)
+    assert_same(converted(x), expected)
+    assert_same(model(x), expected)
+
+
+@pytest.mark.parametrize(("activation", "weight"), [("int4", None), (None, "int4")])
+def test_a_layer_with_one_quanter_is_converted(activation, weight):
+    model = trained(activation, weight)
+    converted = fqp.convert(model)
+    assert not any(
+        isinstance(layer, paddle.quantization.BaseQuanter) for layer in converted.sublayers()
+    )
+    assert_same(converted(images(9)), model(images(9)))
+
+
+@pytest.mark.parametrize("format", FORMATS[2:])
+@pytest.mark.parametrize(
+    ("axis", "observer"),
+    [
+        ("", "window"),
+        (":axis=1", None),
+        (":axis=-1", None),
+        ("", "dynamic"),
+        (":axis=2", "dynamic"),
+    ],
+)
+def test_a_quantizer_keeps_its_bits_after_saving(format, axis, observer, tmp_path):
+    largest = {"int8": 127, "int16": 32767, "float8_e4m3fn": 448, "float8_e5m2": 57344}[format]
+    row = probes(format, np.float32, limit=256)
+    row = row[~(np.isfinite(row) & (np.abs(row) > 1e6))]
+    x = tensor(
+        np.broadcast_to(
+            np.append(row, np.float32([470, -475]))[:, None, None], (len(row) + 2, 4, 4)
+        ).copy()
+    )
+    # Ranges that make the probes ties, that are 0, that are too small to invert, and ordinary.
+    ranges = np.float32([largest, 0, 1e-31, 0.37])
+    model = alone(format + axis, observer, tensor(np.diag(ranges)[None]))
+    converted, expected, before = fqp.convert(model), model(x), x.clone()
+    assert_same(converted(x), expected)
+    assert_same([save_and_load(converted, tmp_path, [None, 4, 4])(x), x], [expected, before])
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4:axis=out", "float8_e4m3fn:axis=out"])
+def test_a_weight_keeps_its_bits_after_saving(scheme, tmp_path):
+    model = trained(None, scheme)
+    converted = fqp.convert(model)
+    for index in 0, 3:
+        levels, quanter = converted[index].weight, converted[index].weight_quanter
+        assert float(levels.abs().max()) == {"int8": 127, "int4": 7}.get(scheme[:4], 448)
+        loaded = save_and_load(quanter, tmp_path / str(index), levels.shape)
+        assert_same(loaded(levels), model[index].weight_quanter(model[index].weight))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
+def test_narrow_input(dtype):
+    model = alone("int12:axis=1", None, tensor(varied((9, 7), dtype)))
+    x = tensor(varied((9, 7), dtype, key=1))
+    assert_same(fqp.convert(model)(x), model(x))
+
+
+def test_a_saved_model_loads_without_fakequant(tmp_path):
+    model = trained("int8", "int8:axis=out")
+    save_and_load(fqp.convert(model), tmp_path, [None, 3, 5, 5])
+    program = (tmp_path / "model.json").read_text()
+    assert "quantize_linear" in program
+    assert "custom_op" not in program
+    np.save(tmp_path / "x.npy", array(images(7, 2)))
+    source = f"""
+import sys, numpy, paddle
+sys.modules["fakequant"] = None
+x = paddle.to_tensor(numpy.load({str(tmp_path / "x.npy")!r}))
+print(paddle.jit.load({str(tmp_path / "model")!r})(x).tolist())
+"""
+    logits = np.float32(json.loads(run_python(source)))
+    np.testing.assert_allclose(logits, array(model(images(7, 2))), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("remain_weight", [False, True])
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=in", ":axis=out")])
+def test_paddles_convert_keeps_the_bits_of_integers(format, inputs, weights, remain_weight):
+    model, x = trained(format + inputs, format + weights), 2 * images(9)
+    assert_same(paddle_convert(model, remain_weight=remain_weight)(x), model(x))
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
+def test_paddles_convert_comes_close_for_float8(format):
+    model = trained(format, format + ":axis=out")
+    actual, expected = array(paddle_convert(model)(images(9))), array(model(images(9)))
+    np.testing.assert_allclose(actual, expected, 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("convert", [fqp.convert, paddle_convert])
+def test_post_training_quantization(convert):
+    model = small_network()
+    model.eval()
+    config = QuantConfig(fqp.Observer("int8"), fqp.Observer("int8:axis=out"))
+    observed = PTQ(config).quantize(model)
+    for size in 0.1, 1, 0.2:
+        assert_same(observed(size * images(1)), model(size * images(1)))
+    error = array(convert(observed)(images(1)) - model(images(1)))
+    assert 0 < np.abs(error).max() < 0.05 * np.abs(array(model(images(1)))).max()
+
+
+def test_export_gives_what_was_trained(tmp_path):
+    convolution = nn.Conv2D(1, 1, 1, bias_attr=False)
+    convolution.weight.set_value(paddle.full([1, 1, 1, 1], 127.0))
+    model = quantized(nn.Sequential(convolution), fqp.Quanter("int8"), fqp.Quanter("int8"))
+    x, expected = tensor([[[[0.5, 1.5, 200]]]]), [[[[0, 254, 16129]]]]
+    assert_same(model(x.clip(max=127)), expected)
+    model.eval()
+    converted = fqp.convert(model)
+    loaded = save_and_load(converted, tmp_path, [None, 1, 1, 3])
+    for variant in model, paddle_convert(model), converted, loaded:
+        assert_same(variant(x), expected)
+
+
+def test_tied_weights_and_a_weight_quanter_that_never_ran():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    model = quantized(nn.Sequential(first, second), None, fqp.Quanter("int4:axis=out"))
+    converted, x = fqp.convert(model), tensor(varied((3, 4)))
+    assert_same(converted(x), model(x))
+
+
+def test_other_quanters_stay():
+    model = train(quantized(small_network(), FakeQuanterWithAbsMaxObserver(), fqp.Quanter("int4")))
+    model.eval()
+    expected = model(images(9))
+    assert fqp.convert(model, inplace=True) is model
+    assert float(model[0].weight.abs().max()) == 7
+    assert_same(fqp.convert(model)(images(9)), expected)
+
+
+@pytest.mark.parametrize("convert", [fqp.convert, paddle_convert])
+@pytest.mark.parametrize("scheme", ["float4_e2m1fn", "int8_narrow", "int8:arithmetic=divide"])
+def test_a_scheme_that_paddle_cannot_compute_is_refused_by_name(convert, scheme):
+    with pytest.raises(ValueError, match=f"'{scheme}' quanter .* cannot be converted"):
+        convert(trained(scheme, "int8"))
+
+
+def test_a_refusal_leaves_the_model_as_it_was():
+    model = quantized(small_network(), fqp.Quanter("int8"), fqp.Quanter("int8"))
+    model[0](images())
+    weight = array(model[0].weight).copy()
+    with pytest.raises(ValueError, match=r"quanter of linear.* has seen no data"):
+        fqp.convert(model, inplace=True)
+    assert_same(model[0].weight, weight)
+    assert not model[0].converted
+
+
+@pytest.mark.parametrize(("scheme", "observer"), [("int8", "dynamic"), ("int8:axis=2", None)])
+def test_paddles_convert_is_refused_where_it_would_be_wrong(scheme, observer):
+    with pytest.raises(ValueError, match=r"fakequant\.paddle\.convert can convert it"):
+        paddle_convert(alone(scheme, observer, images()))
+
+
+def test_the_demo_runs(tmp_path):
+    script = Path(__file__).parents[3] / "examples" / "digits.py"
+    command = [sys.executable, script, "--epochs=2", "--seeds=1", f"--save={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    scores = [float(line[24:33]) for line in done.stdout.splitlines() if line[33:34] == "%"]
+    assert len(scores) == 5
+    assert min(scores) > 60
