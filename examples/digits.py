@@ -1,0 +1,147 @@
+"""Train a small convolutional network on handwritten digits, in float and fake-quantized."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import fakequant.paddle as fqp
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.quantization import QAT, QuantConfig
+from paddle.quantization.factory import QuanterFactory
+from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from tqdm import tqdm
+
+BATCH_SIZE = 64
+
+# The quanters for inputs and for weights. Ours give each output channel its own range.
+QUANTERS: dict[str, tuple[QuanterFactory, QuanterFactory] | None] = {
+    "float": None,
+    "int8": (fqp.Quanter("int8"), fqp.Quanter("int8:axis=out")),
+    "int4": (fqp.Quanter("int4"), fqp.Quanter("int4:axis=out")),
+    "float8": (fqp.Quanter("float8_e4m3fn"), fqp.Quanter("float8_e4m3fn:axis=out")),
+    "int8, Paddle's quanter": (FakeQuanterWithAbsMaxObserver(), FakeQuanterWithAbsMaxObserver()),
+}
+
+
+@dataclass
+class Digits:
+    images: paddle.Tensor
+    labels: paddle.Tensor
+
+
+def load() -> tuple[Digits, Digits]:
+    """The training and the test images, 8 by 8 pixels from 0 to 1."""
+    pixels, labels = load_digits(return_X_y=True)
+    images = (pixels / 16).astype(np.float32).reshape(-1, 1, 8, 8)
+    parts = train_test_split(images, labels, test_size=0.3, random_state=0, stratify=labels)
+    train_images, test_images, train_labels, test_labels = map(paddle.to_tensor, parts)
+    return Digits(train_images, train_labels), Digits(test_images, test_labels)
+
+
+def build(quanters: tuple[QuanterFactory, QuanterFactory] | None) -> nn.Layer:
+    model = nn.Sequential(
+        nn.Conv2D(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2D(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, 64),
+        nn.ReLU(),
+        nn.Linear(64, 10),
+    )
+    if quanters is None:
+        return model
+    config = QuantConfig(activation=None, weight=None)
+    config.add_type_config([nn.Conv2D, nn.Linear], activation=quanters[0], weight=quanters[1])
+    return QAT(config).quantize(model)
+
+
+def train(model: nn.Layer, data: Digits, epochs: int, progress: tqdm) -> list[float]:
+    """Train in place, and return the seconds that each step took."""
+    batches = len(data.labels) // BATCH_SIZE
+    rate = paddle.optimizer.lr.CosineAnnealingDecay(3e-3, T_max=epochs * batches)
+    optimizer = paddle.optimizer.Adam(rate, parameters=model.parameters())
+    seconds = []
+    for _ in range(epochs):
+        order = paddle.randperm(len(data.labels))
+        for batch in order[: batches * BATCH_SIZE].reshape([batches, BATCH_SIZE]):
+            images, labels = data.images[batch], data.labels[batch]
+            start = time.perf_counter()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            seconds.append(time.perf_counter() - start)
+            rate.step()
+        progress.update()
+    model.eval()
+    return seconds
+
+
+def accuracy(model: nn.Layer, data: Digits) -> float:
+    with paddle.no_grad():
+        return 100 * float(np.mean(model(data.images).argmax(1).numpy() == data.labels.numpy()))
+
+
+def export(model: nn.Layer, data: Digits, path: Path) -> bool:
+    """Convert, save and reload the model, and return whether it still predicts the same digits."""
+    converted = fqp.convert(model)
+    paddle.jit.save(converted, str(path), [paddle.static.InputSpec([None, 1, 8, 8])])
+    reloaded = paddle.jit.load(str(path))
+    reloaded.eval()
+    with paddle.no_grad():
+        trained = model(data.images).numpy()
+        same_bits = converted(data.images).numpy().tobytes() == trained.tobytes()
+        logits = reloaded(data.images).numpy()
+    print(f"\nThe converted int8 model gives {'the same' if same_bits else 'OTHER'} bits.")
+    print(
+        f"Saved to {path} and reloaded: accuracy {accuracy(reloaded, data):.2f}% "
+        f"(trained: {accuracy(model, data):.2f}%), "
+        f"largest change of a logit {np.abs(logits - trained).max():.2g}."
+    )
+    return same_bits and np.array_equal(logits.argmax(1), trained.argmax(1))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--seeds", type=int, default=3, help="how many runs to average")
+    parser.add_argument(
+        "--save", type=Path, help="a folder for the int8 model (default: a new one)"
+    )
+    arguments = parser.parse_args()
+    if arguments.epochs < 1 or arguments.seeds < 1:
+        parser.error("--epochs and --seeds must be at least 1")
+
+    training, test = load()
+    models, rows = {}, []
+    total = len(QUANTERS) * arguments.seeds * arguments.epochs
+    with tqdm(total=total, unit="epoch") as progress:
+        for name, quanters in QUANTERS.items():
+            progress.set_description(name)
+            scores, seconds = [], []
+            for seed in range(arguments.seeds):
+                paddle.seed(seed)
+                models[name] = build(quanters)
+                seconds += train(models[name], training, arguments.epochs, progress)
+                scores.append(accuracy(models[name], test))
+            rows.append((name, statistics.mean(scores), 1000 * statistics.median(seconds)))
+
+    print(f"\n{f'Mean of {arguments.seeds} seeds':<24}{'accuracy':>10}{'ms per step':>14}")
+    for name, score, milliseconds in rows:
+        print(f"{name:<24}{score:>9.2f}%{milliseconds:>14.2f}")
+    folder = arguments.save or Path(tempfile.mkdtemp(prefix="fakequant-"))
+    return 0 if export(models["int8"], test, folder / "digits_int8") else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
