@@ -1,0 +1,11 @@
+find_package(benchmark QUIET)
+if(NOT benchmark_FOUND)
+  include(FetchContent)
+  set(BENCHMARK_ENABLE_TESTING OFF)
+  set(BENCHMARK_ENABLE_INSTALL OFF)
+  FetchContent_Declare(benchmark GIT_REPOSITORY https://github.com/google/benchmark GIT_TAG v1.7.1)
+  FetchContent_MakeAvailable(benchmark)
+endif()
+
+add_executable(bench_cpu bench_cpu.cc)
+target_link_libraries(bench_cpu PRIVATE fakequant fakequant_options benchmark::benchmark)
