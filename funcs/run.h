@@ -65,13 +65,17 @@ ScratchArray<Key<ScaleType<T>>> FindKeys(const Context& context, const T* x, con
   return keys;
 }
 
+inline bool Overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
+  const auto first = reinterpret_cast<uintptr_t>(a);
+  const auto second = reinterpret_cast<uintptr_t>(b);
+  return first < second + b_bytes && second < first + a_bytes;
+}
+
 // Elements are read and written in no fixed order, so an output is its input or apart from it.
 inline void CheckApart(const char* name, const void* input, int64_t input_bytes, const void* output,
                        int64_t output_bytes) {
-  const auto in = reinterpret_cast<uintptr_t>(input);
-  const auto out = reinterpret_cast<uintptr_t>(output);
-  const bool overlaps = in < out + output_bytes && out < in + input_bytes;
-  if (overlaps && (in != out || input_bytes != output_bytes)) {
+  const bool same = input == output && input_bytes == output_bytes;
+  if (!same && Overlap(input, input_bytes, output, output_bytes)) {
     Fail("out partly overlaps ", name, "; it must be the same memory or apart from it");
   }
 }
@@ -87,6 +91,16 @@ void Attach(const Context& /*context*/, Job<ScaleType<T>>& job, const TensorView
     return job.tiling.size * (codes ? job.recipe.coding.bytes : int64_t{sizeof(T)});
   };
   CheckApart("x", x.data, bytes(std::is_void_v<In>), out.data, bytes(std::is_void_v<Out>));
+  const auto refuse_overlap = [&](const char* name, const auto& given, int64_t count) {
+    const int64_t size = given.data != nullptr ? count * int64_t{sizeof(*given.data)} : 0;
+    if (Overlap(given.data, size, out.data, bytes(std::is_void_v<Out>))) {
+      Fail("out overlaps ", name, ", which would change while it is in use");
+    }
+  };
+  refuse_overlap("scale", job.plan.scale, job.tiling.groups);
+  refuse_overlap("range", job.plan.range, job.tiling.groups);
+  refuse_overlap("zero_point", job.plan.zero_point, job.tiling.groups);
+  refuse_overlap("tensor_scale", job.plan.tensor_scale, 1);
   if (kOnHost<Context>) Planner<ScaleType<T>>::CheckValues(job, allow_nan_scale);
   job.x = x.data;
   job.out = out.data;

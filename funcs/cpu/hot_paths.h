@@ -35,7 +35,8 @@ FQ_INLINE void VisitHotPath(const Path& path, bool may_overflow, const Visit& vi
   constexpr auto kDivide = Scaling::kDivide;
   constexpr auto kMultiply = Scaling::kMultiply;
 
-  VisitIf<Scaling::kNone, kSaturate, Output::kLevel, kInteger, kFloat, kRandom>(path, visit);
+  VisitIf<Scaling::kNone, kSaturate, Output::kLevel, kInteger, kFloat, kRandom,
+          Rounder::kThreshold>(path, visit);
   VisitIf<Scaling::kNone, Bounds::kOverflow, Output::kLevel, kFloat>(path, visit);
   VisitIf<Scaling::kNone, kSaturate, Output::kPaddleValue, Rounder::kNone>(path, visit);
   VisitIf<kMultiply, kSaturate, Output::kLevel, kInteger, kFloat, kAway>(path, visit);

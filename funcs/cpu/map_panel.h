@@ -3,6 +3,7 @@
 // Transforms each element of a panel with its group's step.
 
 #include "funcs/cpu/access.h"
+#include "funcs/cpu/columns.h"
 #include "funcs/cpu/draws.h"
 #include "funcs/cpu/hot_paths.h"
 #include "funcs/cpu/prefetch.h"
@@ -99,8 +100,10 @@ void MapPanel(const Job<ScaleType<T>>& job, const Panel& panel, bool reduced,
   const int64_t stream = StreamAhead<T>(panel) * int64_t{sizeof(T)};
   // After a reduction x is in cache, and the time is better spent fetching the next panel's.
   const int64_t next = panel.cols * int64_t{sizeof(T)};
+  const WideRows wide =
+      panel.by_column ? Widen(panel) : WideRows{panel.rows, panel.cols, panel.stride, 0};
   const auto span = [&](int64_t row, int64_t begin, int64_t end) {
-    return Span{panel.offset + row * panel.stride,
+    return Span{panel.offset + row * wide.stride,
                 begin,
                 end,
                 AddressOf(job.x, reduced && panel.rows == 1 ? next : stream),
@@ -109,7 +112,8 @@ void MapPanel(const Job<ScaleType<T>>& job, const Panel& panel, bool reduced,
   };
   if (panel.by_column) {
     const SpanMapper<T, ColumnSteps<W>> map(job, tables.may_overflow);
-    for (int64_t row = 0; row < panel.rows; ++row) map(span(row, 0, panel.cols), {tables});
+    for (int64_t row = 0; row < wide.rows; ++row) map(span(row, 0, wide.cols), {tables});
+    if (wide.rest > 0) map(span(wide.rows, 0, wide.rest), {tables});
     return;
   }
   constexpr int kOneRun = 63;

@@ -140,10 +140,11 @@ FQ_INLINE Packet<ScaleType<T>> LoadPacket(const T* from, int count) {
     return FromBfloat16<V>(LoadWidened<V>(&from->bits, count));
   } else if constexpr (std::is_same_v<T, float16>) {
     const auto bits = LoadVector<Vector<uint16_t, kLanes<float>>>(&from->bits, count);
+    // Under GCC, Eigen 3.4.0 overlooks F16C and converts each lane by itself.
 #if defined(EIGEN_VECTORIZE_AVX512)
-    return Eigen::internal::half2float(Eigen::internal::Packet16h(BitCast<__m256i>(bits)));
+    return _mm512_cvtph_ps(BitCast<__m256i>(bits));
 #elif defined(EIGEN_VECTORIZE_AVX2)
-    return Eigen::internal::half2float(Eigen::internal::Packet8h(BitCast<__m128i>(bits)));
+    return _mm256_cvtph_ps(BitCast<__m128i>(bits));
 #else
     V values{};
     FQ_EACH(i, kLanes<float>) values[i] = Eigen::numext::bit_cast<Eigen::half, uint16_t>(bits[i]);
@@ -160,8 +161,10 @@ FQ_INLINE void StorePacket(T* to, Packet<ScaleType<T>> values, int count) {
   if constexpr (std::is_same_v<T, bfloat16>) {
     StoreNarrowed<V>(&to->bits, ToBfloat16(values), count);
   } else if constexpr (std::is_same_v<T, float16>) {
-#ifdef EIGEN_VECTORIZE_AVX2
-    StoreVector(&to->bits, Eigen::internal::float2half(EigenPacket<float>(values)).m_val, count);
+#if defined(EIGEN_VECTORIZE_AVX512)
+    StoreVector(&to->bits, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), count);
+#elif defined(EIGEN_VECTORIZE_AVX2)
+    StoreVector(&to->bits, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), count);
 #else
     Vector<uint16_t, kLanes<float>> bits{};
     FQ_EACH(i, kLanes<float>) bits[i] = Eigen::numext::bit_cast<uint16_t>(Eigen::half(values[i]));

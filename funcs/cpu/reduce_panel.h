@@ -2,6 +2,7 @@
 
 // The keys of each group of a panel.
 
+#include "funcs/cpu/columns.h"
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/prefetch.h"
@@ -61,14 +62,14 @@ class PanelReducer {
   }
 
   FQ_INLINE void ByColumn(Tables<W>& tables) const {
-    __builtin_memset(tables.high, 0, (panel_.cols + kSize) * sizeof(Key<W>));
-    if (kTwoSided) __builtin_memset(tables.low, 0, (panel_.cols + kSize) * sizeof(Key<W>));
+    const auto [rows, cols, stride, rest] = Widen(panel_);
+    __builtin_memset(tables.high, 0, (cols + kSize) * sizeof(Key<W>));
+    if (kTwoSided) __builtin_memset(tables.low, 0, (cols + kSize) * sizeof(Key<W>));
     int64_t row = 0;
-    for (; row + kUnroll <= panel_.rows; row += kUnroll) Rows<kUnroll>(row, tables);
-    for (; row < panel_.rows; ++row) Rows<1>(row, tables);
-    if (panel_.run == 1) return;
-    MergeColumns(tables.high);
-    if (kTwoSided) MergeColumns(tables.low);
+    for (; row + kUnroll <= rows; row += kUnroll) Rows<kUnroll>(row, stride, cols, tables);
+    for (; row <= rows; ++row) Rows<1>(row, stride, row < rows ? cols : rest, tables);
+    MergeColumns<W>(panel_, tables.high);
+    if (kTwoSided) MergeColumns<W>(panel_, tables.low);
   }
 
  private:
@@ -119,31 +120,22 @@ class PanelReducer {
 
   // Several rows at a time, so that the tables are read and written less often than x.
   template <int kRows>
-  FQ_INLINE void Rows(int64_t row, Tables<W>& tables) const {
-    const int64_t start = panel_.offset + row * panel_.stride;
+  FQ_INLINE void Rows(int64_t row, int64_t stride, int64_t cols, Tables<W>& tables) const {
+    const int64_t start = panel_.offset + row * stride;
     const auto fold = [&](int64_t col, int count) {
       Extremes extremes = {LoadVector<Keys>(tables.high + col, kSize), Keys{}};
       if (kTwoSided) extremes.low = LoadVector<Keys>(tables.low + col, kSize);
       FQ_EACH(i, kRows) {
-        const int64_t at = start + i * panel_.stride + col;
-        Prefetch<1>(AddressOf(x_, (at + kRows * panel_.stride) * int64_t{sizeof(T)}));
+        const int64_t at = start + i * stride + col;
+        Prefetch<1>(AddressOf(x_, (at + kRows * stride) * int64_t{sizeof(T)}));
         Fold(at, count, extremes);
       }
       StoreVector(tables.high + col, extremes.high, kSize);
       if (kTwoSided) StoreVector(tables.low + col, extremes.low, kSize);
     };
     int64_t col = 0;
-    for (; col + kSize <= panel_.cols; col += kSize) fold(col, kSize);
-    if (col < panel_.cols) fold(col, static_cast<int>(panel_.cols - col));
-  }
-
-  FQ_INLINE void MergeColumns(Key<W>* keys) const {
-    for (int64_t group = 0, col = 0; group < panel_.groups; ++group) {
-      const int64_t end = panel_.cols - col < panel_.run ? panel_.cols : col + panel_.run;
-      Key<W> largest = 0;
-      for (; col < end; ++col) largest = MaxKey(largest, keys[col]);
-      keys[group] = largest;
-    }
+    for (; col + kSize <= cols; col += kSize) fold(col, kSize);
+    if (col < cols) fold(col, static_cast<int>(cols - col));
   }
 
   const T* x_;

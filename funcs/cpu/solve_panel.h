@@ -2,21 +2,12 @@
 
 // The step of each group of a panel, a packet of groups at a time.
 
+#include "funcs/cpu/columns.h"
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
-
-// From one entry for each group to one for each column, in place.
-template <typename W>
-void SpreadOverColumns(const Panel& panel, W* table) {
-  int64_t col = panel.cols;
-  for (int64_t group = panel.groups - 1; group >= 0; --group) {
-    const W value = table[group];
-    while (col > group * panel.run) table[--col] = value;
-  }
-}
 
 template <typename W>
 void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
@@ -47,11 +38,9 @@ void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high
   }
   tables.may_overflow = Lane<V>::AnyAbove(largest, Splat<V>(plan.safe_scale));
   if (!panel.by_column) return;
-  for (W* table : {tables.forward, tables.backward, tables.zero_point}) {
-    if (panel.run > 1) SpreadOverColumns(panel, table);
-    // A last, partial packet reads past the columns, and rubbish there could be slow.
-    StoreVector(table + panel.cols, Splat<V>(1), kSize);
-  }
+  SpreadOverColumns(panel, tables.forward);
+  SpreadOverColumns(panel, tables.backward);
+  SpreadOverColumns(panel, tables.zero_point);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
