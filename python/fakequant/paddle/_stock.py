@@ -60,7 +60,7 @@ class _StockLayer(ExactState):
             "qmin": self._qmin,
             "qmax": self._qmax,
         }
-        zeros = paddle.zeros_like(range)
+        zeros = range * 0  # zeros_like prints warnings while a graph is built.
         if paddle.in_dynamic_mode():
             pairs = [item for pair in attributes.items() for item in pair]
             y = getattr(_legacy_C_ops, name)(x.contiguous(), range, zeros, *pairs)

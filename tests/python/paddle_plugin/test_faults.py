@@ -88,6 +88,9 @@ def test_arguments_that_paddle_leaves_unchecked():
     assert bool(_C_ops.fake_quantize_dequantize_abs_max(x, 1, 1)[0].isnan().all())
     with pytest.raises(ValueError, match="bit_length must be from 2 to 16, got 1"):
         ops.fake_quantize_dequantize_abs_max(x, 1)
+    assert_same(_C_ops.fake_quantize_abs_max(x, 8, 2), _C_ops.fake_quantize_abs_max(x, 8, 1))
+    with pytest.raises(ValueError, match="round_type must be from 0 to 1, got 2"):
+        ops.fake_quantize_abs_max(x, 8, 2)
     # The next two end the process in Paddle.
     with pytest.raises(ValueError, match="window_size must be from 1"):
         ops.fake_quantize_range_abs_max(x, one, tensor([0], np.int64), 0)
