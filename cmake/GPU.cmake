@@ -1,6 +1,13 @@
 # Adds each GPU platform to the library: its backend, or the stand-in that says how to get it.
+# FAKEQUANT_GPU_BUILT lists the platforms that got their backend.
+#
+# The same bits as on the CPU need no contraction, IEEE division and subnormals kept.
 
-function(fakequant_add_absent platform)
+set(FAKEQUANT_HIP_ARCHITECTURES "gfx90a;gfx1030" CACHE STRING "The AMD GPUs to compile for")
+set(FAKEQUANT_GPU_BUILT "")
+set(gpu_source ${PROJECT_SOURCE_DIR}/funcs/gpu/backend.cu)
+
+function(fakequant_add_absent platform reason)
   string(TOLOWER absent_${platform} name)
   add_library(fakequant_${name} OBJECT funcs/gpu/absent.cc)
   target_link_libraries(fakequant_${name} PRIVATE fakequant_options)
@@ -8,8 +15,83 @@ function(fakequant_add_absent platform)
                                                        FAKEQUANT_PLATFORM=${platform})
   target_compile_options(fakequant_${name} PRIVATE -O1)
   target_sources(fakequant PRIVATE $<TARGET_OBJECTS:fakequant_${name}>)
-  message(STATUS "fakequant: the ${platform} backend is left out")
+  message(STATUS "fakequant: the ${platform} backend is left out (${reason})")
 endfunction()
 
-fakequant_add_absent(CUDA)
-fakequant_add_absent(HIP)
+function(fakequant_add_cuda)
+  add_library(fakequant_cuda OBJECT ${gpu_source})
+  target_link_libraries(fakequant_cuda PRIVATE fakequant_options)
+  target_compile_definitions(fakequant_cuda PRIVATE FAKEQUANT_BACKEND=cuda FAKEQUANT_PLATFORM=CUDA)
+  target_compile_options(fakequant_cuda PRIVATE --fmad=false --prec-div=true --ftz=false
+    --threads=0 -Xcompiler=-ffp-contract=off,-Wall,-Wextra
+    $<$<BOOL:${FAKEQUANT_WERROR}>:--Werror=all-warnings>)
+  # clang-tidy cannot read nvcc's command, so it gets this source from the emulator's build.
+  set_target_properties(fakequant_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
+                                                  EXPORT_COMPILE_COMMANDS OFF)
+  target_sources(fakequant PRIVATE $<TARGET_OBJECTS:fakequant_cuda>)
+  # The static runtime opens the driver on first use, so the library loads where there is none.
+  target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static>)
+  message(STATUS "fakequant: the CUDA backend is built for ${CMAKE_CUDA_ARCHITECTURES}")
+endfunction()
+
+# CMake's own HIP language does not work with Debian's packages.
+function(fakequant_add_hip)
+  find_program(FAKEQUANT_HIPCC hipcc PATHS /opt/rocm/bin)
+  find_library(FAKEQUANT_HIP_RUNTIME amdhip64 PATHS /opt/rocm/lib)
+  if(NOT FAKEQUANT_HIPCC OR NOT FAKEQUANT_HIP_RUNTIME)
+    message(FATAL_ERROR "FAKEQUANT_HIP is ON, but hipcc or libamdhip64 was not found. "
+                        "Debian's packages are hipcc, libamdhip64-dev and rocm-device-libs.")
+  endif()
+  list(TRANSFORM FAKEQUANT_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE architectures)
+  set(object ${PROJECT_BINARY_DIR}/fakequant_hip.o)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${FAKEQUANT_HIPCC} -std=c++17 -O3 -fPIC -fvisibility=hidden ${architectures}
+            -ffp-contract=off -fhip-fp32-correctly-rounded-divide-sqrt
+            -fno-gpu-flush-denormals-to-zero -Wall -Wextra $<$<BOOL:${FAKEQUANT_WERROR}>:-Werror>
+            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -DFAKEQUANT_USE_HIP
+            -DFAKEQUANT_BACKEND=hip -DFAKEQUANT_PLATFORM=HIP
+            -MD -MF ${object}.d -c ${gpu_source} -o ${object}
+    DEPENDS ${gpu_source}
+    DEPFILE ${object}.d
+    COMMENT "Building HIP object fakequant_hip.o"
+    COMMAND_EXPAND_LISTS VERBATIM)
+  target_sources(fakequant PRIVATE ${object})
+  target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:${FAKEQUANT_HIP_RUNTIME}>)
+  message(STATUS "fakequant: the HIP backend is built for ${FAKEQUANT_HIP_ARCHITECTURES}")
+endfunction()
+
+string(TOUPPER "${FAKEQUANT_CUDA}" cuda_choice)
+if(cuda_choice)
+  include(CheckLanguage)
+  # A search that failed is tried again, since nvcc may have been installed since.
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)
+  endif()
+  check_language(CUDA)
+endif()
+if(NOT cuda_choice)
+  fakequant_add_absent(CUDA "FAKEQUANT_CUDA is OFF")
+elseif(CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # sm_80's code runs on every 8.x, and the driver compiles sm_90's PTX for anything newer.
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The NVIDIA GPUs to compile for")
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  fakequant_add_cuda()
+  list(APPEND FAKEQUANT_GPU_BUILT CUDA)
+elseif(cuda_choice STREQUAL "AUTO")
+  fakequant_add_absent(CUDA "no working nvcc was found")
+else()
+  message(FATAL_ERROR "FAKEQUANT_CUDA is ON, but no working nvcc was found. Put it on PATH, or set "
+                      "CUDACXX to it.")
+endif()
+
+if(FAKEQUANT_HIP)
+  fakequant_add_hip()
+  list(APPEND FAKEQUANT_GPU_BUILT HIP)
+else()
+  fakequant_add_absent(HIP "FAKEQUANT_HIP is OFF")
+endif()

@@ -1,0 +1,100 @@
+// Every functor on a GPU. This file is compiled once for each platform, with FAKEQUANT_BACKEND as
+// its namespace. It only queues kernels: it never waits for the device or allocates on it.
+
+#include "funcs/gpu/platform.h"
+
+#include <algorithm>
+
+#include "funcs/gpu/kernels.h"
+#include "funcs/gpu/schedule.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <typename... Pointers>
+bool AreAligned(Pointers... pointers) {
+  return (reinterpret_cast<uintptr_t>(pointers) | ...) % kVectorBytes == 0;
+}
+
+template <typename Op>
+void ForEach(const Context& context, int64_t count, const Op& op) {
+  const int64_t blocks = std::min(CeilDivide(count, kThreads), kEnoughBlocks);
+  Launch(context, ForEachKernel<Op>, {blocks, count <= kWarp ? kWarp : kThreads, 0}, count, op);
+}
+
+template <typename W>
+struct ClearKeys {
+  KeyArrays<W> keys;
+  bool two_sided;
+
+  FQ_INLINE void operator()(int64_t i) const {
+    keys.high[i] = 0;
+    if (two_sided) keys.low[i] = 0;
+  }
+};
+
+template <typename T>
+void Reduce(const Context& context, const T* x, const Tiling& tiling, Statistic statistic,
+            Key<ScaleType<T>>* high, Key<ScaleType<T>>* low) {
+  using W = ScaleType<T>;
+  const KeyArrays<W> keys = {high, low};
+  const Schedule schedule(tiling, sizeof(T), AreAligned(x), Pass::kReduce);
+  if (!schedule.holds_whole_groups()) {
+    ForEach(context, tiling.groups, ClearKeys<W>{keys, statistic.two_sided});
+  }
+  schedule.ForEachLaunch(/*backward=*/false, [&](const Layout& layout, int64_t blocks) {
+    const auto kernel = layout.route == Route::kRuns      ? ReduceKernel<T, Route::kRuns>
+                        : layout.route == Route::kColumns ? ReduceKernel<T, Route::kColumns>
+                                                          : ReduceKernel<T, Route::kScalars>;
+    Launch(context, kernel, {blocks, layout.threads, TableBytes<W>(layout)}, x, statistic, keys,
+           layout);
+  });
+}
+
+// The route of scalars is the rare one, so it has only the kernel that can do everything.
+template <typename T>
+auto ChooseMapKernel(Route route, bool full) {
+  if (route == Route::kScalars) return MapKernel<T, Route::kScalars, true>;
+  if (route == Route::kColumns) {
+    return full ? MapKernel<T, Route::kColumns, true> : MapKernel<T, Route::kColumns, false>;
+  }
+  return full ? MapKernel<T, Route::kRuns, true> : MapKernel<T, Route::kRuns, false>;
+}
+
+template <typename T>
+void Map(const Context& context, const Job<ScaleType<T>>& job) {
+  using W = ScaleType<T>;
+  const Tiling& tiling = job.tiling;
+  const bool aligned = AreAligned(job.x, job.out_grad, job.out);
+  const Schedule schedule(tiling, sizeof(T), aligned,
+                          job.plan.computed ? Pass::kFused : Pass::kMap);
+  const bool two_passes = job.plan.computed && !schedule.holds_whole_groups();
+
+  Scratch scratch;
+  KeyArrays<W> keys = {};
+  if (two_passes) {
+    scratch = context.Allocate(2 * tiling.groups * sizeof(Key<W>));
+    keys.high = static_cast<Key<W>*>(scratch.get());
+    keys.low = keys.high + tiling.groups;
+    Reduce(context, static_cast<const T*>(job.x), tiling, job.plan.statistic, keys.high, keys.low);
+  }
+  // Where a scale was given, it has often just been found by a pass over x too.
+  schedule.ForEachLaunch(/*backward=*/true, [&](const Layout& layout, int64_t blocks) {
+    Launch(context, ChooseMapKernel<T>(layout.route, NeedsFull(job)),
+           {blocks, layout.threads, TableBytes<W>(layout)}, job, keys, layout);
+  });
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND
+
+#include "funcs/instantiate.h"
+
+namespace fakequant {
+
+template <>
+FAKEQUANT_API GPUStatus QueryGPU<FAKEQUANT_PLATFORM>() {
+  return {true, FAKEQUANT_BACKEND::CountDevices()};
+}
+
+FAKEQUANT_INSTANTIATE(GPUContext<FAKEQUANT_PLATFORM>);
+
+}  // namespace fakequant
