@@ -1,5 +1,8 @@
 #include "ops/paddle/execute.h"
 
+#include <sys/mman.h>
+
+#include <cstddef>
 #include <memory>
 #include <utility>
 
@@ -38,10 +41,22 @@ Buffer BufferOf(const Tensor& tensor) {
   return {data, FromPaddle(tensor.dtype()), tensor.shape()};
 }
 
+// Faulting in a fresh output 4 KiB at a time costs several times the work of filling it.
+void AdviseHugePages(void* data, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (bytes < 2 * kHugePage || std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
+  // Only advice, so a refusal changes nothing.
+  madvise(data, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+}
+
 // paddle::empty would look up and run a kernel, at several times the cost.
 Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
   const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-  return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
+  auto dense = std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta);
+  if (place.GetType() == phi::AllocationType::CPU && dense->numel() > 0) {
+    AdviseHugePages(dense->data(), dense->numel() * phi::SizeOf(dtype));
+  }
+  return Tensor(std::move(dense));
 }
 
 class PaddleInvocation final : public Invocation {
