@@ -23,7 +23,7 @@ function(fakequant_add_cuda)
   target_link_libraries(fakequant_cuda PRIVATE fakequant_options)
   target_compile_definitions(fakequant_cuda PRIVATE FAKEQUANT_BACKEND=cuda FAKEQUANT_PLATFORM=CUDA)
   target_compile_options(fakequant_cuda PRIVATE --fmad=false --prec-div=true --ftz=false
-    --threads=0 -Xcompiler=-ffp-contract=off,-Wall,-Wextra
+    --threads=0 -Xcompiler=-ffp-contract=off,-Wall,-Wextra,-Wno-unknown-pragmas
     $<$<BOOL:${FAKEQUANT_WERROR}>:--Werror=all-warnings>)
   # clang-tidy cannot read nvcc's command, so it gets this source from the emulator's build.
   set_target_properties(fakequant_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
