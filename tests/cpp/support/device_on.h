@@ -1,0 +1,162 @@
+#pragma once
+
+// Device's functors, for any context.
+
+#include <utility>
+
+#include "tests/cpp/support/device.h"
+
+namespace fakequant::testing {
+
+template <typename Context>
+class DeviceOn : public Device {
+ public:
+  explicit DeviceOn(Context context) : context_(std::move(context)) {}
+
+  Scratch Allocate(size_t bytes) override { return context_.Allocate(bytes); }
+
+  void Cast(const Tensor& x, const Format& format, const CastOptions& options,
+            const Tensor& out) override {
+    Call<CastFunctor>(x.dtype(), View{x}, format, options, View{out});
+  }
+
+  void FakeQuantize(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                    const Randomness& random, const Tensor& out) override {
+    Call<FakeQuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random}, View{out});
+  }
+
+  void ClippedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
+                       const ScaleTensors& given, const Randomness& random,
+                       const Tensor& x_grad) override {
+    Call<ClippedGradientFunctor>(x.dtype(), View{x}, View{out_grad}, scheme, Options{given, random},
+                                 View{x_grad});
+  }
+
+  void Quantize(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                const Randomness& random, const Tensor& codes, const ScaleTensors& used) override {
+    Call<QuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random}, View{codes},
+                          Options{used, {}});
+  }
+
+  void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
+                  const Tensor& out) override {
+    Call<DequantizeFunctor>(out.dtype(), View{codes}, scheme, Options{scales, {}}, View{out});
+  }
+
+  void FindAbsMax(const Tensor& x, std::optional<int> axis, const Tensor& abs_max,
+                  const AbsMaxOptions& options) override {
+    if (!axis) return Call<FindAbsMaxFunctor>(x.dtype(), View{x}, View{abs_max}, options);
+    Call<FindChannelAbsMaxFunctor>(x.dtype(), View{x}, *axis, View{abs_max}, options);
+  }
+
+  void ClipAndFakeQuant(const Tensor& x, const Tensor& range, const AbsMaxQuantOptions& options,
+                        const Tensor& out) override {
+    const auto& [levels, axis, dequantize] = options;
+    if (axis && dequantize) {
+      Call<ChannelClipFakeQuantDequantFunctor>(x.dtype(), View{x}, View{range}, *axis, levels,
+                                               View{out});
+    } else if (axis) {
+      Call<ChannelClipAndFakeQuantFunctor>(x.dtype(), View{x}, View{range}, *axis, levels,
+                                           View{out});
+    } else if (dequantize) {
+      Call<ClipAndFakeQuantDequantFunctor>(x.dtype(), View{x}, View{range}, levels, View{out});
+    } else {
+      Call<ClipAndFakeQuantFunctor>(x.dtype(), View{x}, View{range}, levels, View{out});
+    }
+  }
+
+  void AbsMaxFakeQuant(const Tensor& x, const AbsMaxQuantOptions& options, const Tensor& out,
+                       const Tensor& abs_max) override {
+    Call<AbsMaxFakeQuantFunctor>(x.dtype(), View{x}, options, View{out}, View{abs_max});
+  }
+
+  void DequantizeLevels(const Tensor& levels, const Tensor& range, std::optional<int> axis,
+                        const OptionalTensor& second_range, double max_range,
+                        const Tensor& out) override {
+    Call<DequantizeLevelsFunctor>(levels.dtype(), View{levels},
+                                  Ranges{range, axis, second_range, max_range}, View{out});
+  }
+
+  void FindMovingAverageAbsMax(DType dtype, const Tensor& abs_max, const AverageTensors& last,
+                               double rate, const AverageTensors& next) override {
+    Call<FindMovingAverageAbsMaxFunctor>(dtype, View{abs_max}, Average{last}, rate, Average{next});
+  }
+
+  void FindRangeAbsMax(DType dtype, const Tensor& abs_max, const WindowTensors& last,
+                       const Tensor& iteration, const WindowTensors& next) override {
+    Call<FindRangeAbsMaxFunctor>(dtype, View{abs_max}, Window{last}, View{iteration}, Window{next});
+  }
+
+ protected:
+  const Context& context() const { return context_; }
+
+ private:
+  template <typename S>
+  static OptionalView<S> Maybe(const OptionalTensor& tensor) {
+    return tensor ? OptionalView<S>(tensor->As<S>()) : std::nullopt;
+  }
+
+  // Each of these becomes whichever type the functor asks for.
+  // NOLINTBEGIN(google-explicit-constructor)
+  struct View {
+    const Tensor& tensor;
+    template <typename T>
+    operator TensorView<T>() const {
+      return tensor.As<T>();
+    }
+  };
+
+  struct Options {
+    const ScaleTensors& of;
+    Randomness random;
+    template <typename S>
+    operator Scales<S>() const {
+      return {Maybe<S>(of.scale), Maybe<S>(of.range), Maybe<S>(of.zero_point),
+              Maybe<S>(of.tensor_scale)};
+    }
+    template <typename S>
+    operator QuantizeOptions<S>() const {
+      return {*this, random};
+    }
+  };
+
+  struct Ranges {
+    const Tensor& range;
+    std::optional<int> axis;
+    const OptionalTensor& second_range;
+    double max_range;
+    template <typename S>
+    operator LevelRanges<S>() const {
+      return {range.As<const S>(), axis, Maybe<const S>(second_range), max_range};
+    }
+  };
+
+  struct Average {
+    const AverageTensors& of;
+    template <typename S>
+    operator MovingAverage<S>() const {
+      return {of.accum.As<S>(), of.state.As<S>(), Maybe<S>(of.range)};
+    }
+  };
+
+  struct Window {
+    const WindowTensors& of;
+    template <typename S>
+    operator RangeWindow<S>() const {
+      return {Maybe<S>(of.window), of.range.As<S>()};
+    }
+  };
+  // NOLINTEND(google-explicit-constructor)
+
+  template <template <typename, typename> class Functor, typename... Arguments>
+  void Call(DType dtype, const Arguments&... arguments) const {
+    if (dtype == DType::kFloat16) return Functor<Context, float16>()(context_, arguments...);
+    if (dtype == DType::kBfloat16) return Functor<Context, bfloat16>()(context_, arguments...);
+    if (dtype == DType::kFloat32) return Functor<Context, float>()(context_, arguments...);
+    Functor<Context, double>()(context_, arguments...);
+  }
+
+  Context context_;
+};
+
+}  // namespace fakequant::testing
