@@ -1,0 +1,35 @@
+# The GPU backends' targets. docs/gpu.md describes them.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+CCACHE := $(shell command -v ccache)
+GPU_CMAKE = -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
+
+# gpu-compile leaves the tests configured here too, so that they need no second library.
+GPU_COMPILE_DIR ?= build/all
+DISASSEMBLERS := build/disassemblers
+# Where Debian's libeigen3-dev and libgtest-dev put their sources.
+EIGEN_SOURCE ?= /usr/include/eigen3
+GTEST_SOURCE ?= /usr/src/googletest/googletest
+
+.PHONY: gpu-compile gpu-deps gpu-check
+
+gpu-compile:
+	cmake -S . -B $(GPU_COMPILE_DIR) $(GPU_CMAKE) -DFAKEQUANT_WERROR=ON -DFAKEQUANT_REQUIRE_ALL=ON \
+	  -DFAKEQUANT_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80-real;90' \
+	  -DFAKEQUANT_HIP=ON -DFAKEQUANT_HIP_ARCHITECTURES='gfx90a;gfx1030'
+	cmake --build $(GPU_COMPILE_DIR) -j $(JOBS) --target fakequant
+	(command -v cuobjdump && command -v nvdisasm) || test -d $(DISASSEMBLERS) || \
+	  $(PYTHON) -m pip install -q --target $(DISASSEMBLERS) -r tests/gpu/requirements.txt
+	PATH="$$PATH:$(abspath $(DISASSEMBLERS))/nvidia/cu13/bin" $(PYTHON) tests/gpu/check_kernels.py \
+	  $(GPU_COMPILE_DIR)/libfakequant.so sm_80 sm_90 gfx90a gfx1030
+
+gpu-deps:
+	@test -d $(EIGEN_SOURCE)/Eigen -a -d $(GTEST_SOURCE)/src || { echo "Install libeigen3-dev and" \
+	  "libgtest-dev, or set EIGEN_SOURCE and GTEST_SOURCE to their sources."; exit 1; }
+	mkdir -p third_party/eigen third_party/googletest
+	cp -RL $(EIGEN_SOURCE)/Eigen $(EIGEN_SOURCE)/unsupported third_party/eigen
+	cp -RL $(GTEST_SOURCE)/include $(GTEST_SOURCE)/src third_party/googletest
+
+gpu-check:
+	PYTHON=$(PYTHON) JOBS=$(JOBS) tests/gpu/check.sh
