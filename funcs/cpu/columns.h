@@ -27,7 +27,7 @@ FQ_INLINE WideRows Widen(const Panel& panel) {
 }
 
 template <typename W>
-void MergeColumns(const Panel& panel, Key<W>* keys) {
+void MergeColumns(const Panel& __restrict panel, Key<W>* keys) {
   using Keys = KeysOf<Packet<W>>;
   constexpr int kSize = kLanes<W>;
   for (int64_t start = panel.cols, end = Widen(panel).cols; start < end; start += panel.cols) {
@@ -47,7 +47,7 @@ void MergeColumns(const Panel& panel, Key<W>* keys) {
 }
 
 template <typename W>
-void SpreadOverColumns(const Panel& panel, W* table) {
+void SpreadOverColumns(const Panel& __restrict panel, W* table) {
   constexpr int kSize = kLanes<W>;
   if (panel.run > 1) {
     W groups[kPanelWidth / 2];

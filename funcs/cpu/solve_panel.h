@@ -19,7 +19,10 @@ void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high
     const int count = panel.groups - i < kSize ? static_cast<int>(panel.groups - i) : kSize;
     const int64_t group = panel.first_group + i;
     const auto keys = [&](bool present, const Key<W>* table) {
-      return present ? LoadVector<KeysOf<V>>(table + i, count) : KeysOf<V>{};
+      // A padding lane of zeros would get a subnormal scale, which is slow to invert.
+      const auto padding = BitCast<KeysOf<V>>(Splat<V>(1));
+      if (!present) return padding;
+      return Iota<Key<W>, kSize>() < count ? LoadVector<KeysOf<V>>(table + i, count) : padding;
     };
     const auto load = [&](const auto* array) {
       return LoadVector<Vector<std::decay_t<decltype(*array)>, kSize>>(array + group, count);
@@ -40,7 +43,8 @@ void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high
   if (!panel.by_column) return;
   SpreadOverColumns(panel, tables.forward);
   SpreadOverColumns(panel, tables.backward);
-  SpreadOverColumns(panel, tables.zero_point);
+  const bool asymmetric = plan.method == ScaleMethod::kCover || plan.method == ScaleMethod::kNudge;
+  if (asymmetric) SpreadOverColumns(panel, tables.zero_point);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
