@@ -18,7 +18,7 @@ bool AreAligned(Pointers... pointers) {
 template <typename Op>
 void ForEach(const Context& context, int64_t count, const Op& op) {
   const int64_t blocks = std::min(CeilDivide(count, kThreads), kEnoughBlocks);
-  Launch(context, ForEachKernel<Op>, {blocks, count <= kWarp ? kWarp : kThreads, 0}, count, op);
+  Launch(context, ForEachKernel<Op>, {blocks, count <= kWarp ? kWarp : kThreads, 0}, op, count);
 }
 
 template <typename W>

@@ -127,10 +127,12 @@ void MapKernel(Job<ScaleType<T>> job, KeyArrays<ScaleType<T>> keys, Layout layou
 
 template <typename Op>
 FQ_KERNEL(kThreads, 1)
-void ForEachKernel(int64_t count, Op op) {
+void ForEachKernel(Op op, int64_t count) {
   const int64_t stride = int64_t{gridDim.x} * blockDim.x;
   FQ_UNROLL_BY(1)
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) op(i);
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
+    RereadFirst(op)(i);
+  }
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
