@@ -47,6 +47,12 @@ void SetFloating(const Format& format, Grid<W>& grid) {
   grid.kept_mask = ~(last_bit - 1);
   grid.below_half = (last_bit - 1) >> 1;
   grid.odd_mask = grid.dropped > 0 ? 1 : 0;
+  // The magic must stay finite and leave room for a sign, and the code's parity must be the step's.
+  const int top_exponent = std::ilogb(format.max());
+  grid.narrow = mantissa_bits > 0 && grid.dropped >= 2 && top_exponent + grid.dropped < F::kBias &&
+                grid.least_power >= F::kLeastNormal;
+  grid.top_power = host::ToBits(std::ldexp(W{1}, top_exponent));
+  grid.magic_offset = grid.dropped * F::kUnit + F::kUnit / 2;
   // With no mantissa the code is the exponent field, whose parity depends on the bias.
   grid.odd_flip = mantissa_bits == 0 ? (F::kBias - format.bias()) & 1 : 0;
 }

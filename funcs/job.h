@@ -58,6 +58,9 @@ struct Grid {
 
   // The spacing at a value is max(its power of two, least_power) * spacing_ratio.
   W least_power, spacing_ratio;
+  // For a narrow float format: its top power of two, and what turns a power's bits into its magic.
+  bool narrow;
+  Word<W> top_power, magic_offset;
   // A magnitude rounds up if its fraction of the spacing exceeds the threshold for its sign.
   W positive_threshold, negative_threshold;
   int random_bits;
@@ -96,6 +99,7 @@ enum class Rounder {
   kEvenInteger,
   kAwayInteger,  // Paddle's round_type 1, which first clips x to the range.
   kEvenFloat,
+  kEvenNarrowFloat,  // The same result in fewer steps, for the formats that allow it.
   kThreshold,
   kStochastic,
 };

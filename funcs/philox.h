@@ -17,30 +17,37 @@ struct WideMultiply {
 
 // Each word sits in the low half of a 64-bit lane U, where the multiplier wants it. The high halves
 // hold rubbish, on the way in and on the way out.
-template <typename U, typename Multiply = WideMultiply>
-FQ_INLINE void PhiloxRounds(U (&words)[4], uint64_t key, Multiply multiply = {}) {
-  auto key0 = static_cast<uint32_t>(key);
-  auto key1 = static_cast<uint32_t>(key >> 32);
-  FQ_EACH(round, 10) {
-    const U product0 = multiply(words[0], 0xD2511F53U);
-    const U product1 = multiply(words[2], 0xCD9E8D57U);
-    words[0] = (product1 >> 32) ^ words[1] ^ uint64_t { key0 };
-    words[1] = product1;
-    words[2] = (product0 >> 32) ^ words[3] ^ uint64_t { key1 };
-    words[3] = product0;
-    key0 += 0x9E3779B9U;
-    key1 += 0xBB67AE85U;
-  }
+template <typename U, typename Multiply>
+FQ_INLINE void PhiloxRound(U (&words)[4], uint64_t key, uint32_t round, Multiply multiply) {
+  const uint32_t key0 = static_cast<uint32_t>(key) + round * 0x9E3779B9U;
+  const uint32_t key1 = static_cast<uint32_t>(key >> 32) + round * 0xBB67AE85U;
+  const U product0 = multiply(words[0], 0xD2511F53U);
+  const U product1 = multiply(words[2], 0xCD9E8D57U);
+  words[0] = (product1 >> 32) ^ words[1] ^ uint64_t { key0 };
+  words[1] = product1;
+  words[2] = (product0 >> 32) ^ words[3] ^ uint64_t { key1 };
+  words[3] = product0;
 }
 
-// Draws 4 * quad to 4 * quad + 3 of the seed's stream.
-template <typename U, typename Multiply = WideMultiply>
-FQ_INLINE void DrawQuad(U quad, uint64_t seed, U (&words)[4], Multiply multiply = {}) {
+constexpr int kPhiloxRounds = 10;
+
+template <typename U>
+FQ_INLINE void PhiloxRounds(U (&words)[4], uint64_t key) {
+  FQ_EACH(round, kPhiloxRounds) PhiloxRound(words, key, round, WideMultiply{});
+}
+
+// The counter of draws 4 * quad to 4 * quad + 3.
+template <typename U>
+FQ_INLINE void StartQuad(U quad, U (&words)[4]) {
   words[0] = quad;
   words[1] = quad >> 32;
   words[2] = U{};
   words[3] = U{};
-  PhiloxRounds(words, seed, multiply);
+}
+
+FQ_INLINE void DrawQuad(uint64_t quad, uint64_t seed, uint64_t (&words)[4]) {
+  StartQuad(quad, words);
+  PhiloxRounds(words, seed);
 }
 
 FQ_INLINE uint64_t SeedOf(const Randomness& random) {

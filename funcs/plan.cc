@@ -31,6 +31,7 @@ Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype
   job.recipe.path.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
                             : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
                             : grid.integer                            ? Rounder::kEvenInteger
+                            : grid.narrow                             ? Rounder::kEvenNarrowFloat
                                                                       : Rounder::kEvenFloat;
   job.recipe.path.may_overflow = true;
   job.recipe.grid = grid;

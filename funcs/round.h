@@ -33,6 +33,19 @@ FQ_INLINE V RoundAwayInteger(V value, const Grid<ScalarOf<V>>& grid) {
   return RoundEvenInteger(BitCast<V>(ToBits(value) | 1U), grid);
 }
 
+// The magic follows the value's own exponent. Above the format's top it stays, and the result is
+// still beyond the bound.
+template <typename V>
+FQ_INLINE V RoundEvenNarrowFloat(V value, const Grid<ScalarOf<V>>& grid) {
+  using Bits = BitsOf<V>;
+  const Bits least = Bits{} + ToBits(grid.least_power);
+  const Bits top = Bits{} + grid.top_power;
+  Bits power = ToBits(value) & IeeeOf<V>::kExponent;
+  power = power < least ? least : power;
+  power = power < top ? power : top;
+  return RestoreSign(RoundEvenlySpaced(value, BitCast<V>(power + grid.magic_offset)), value, grid);
+}
+
 // Adding just under half of the last kept bit, and one more if the code is odd, carries exactly
 // when the value should round up. A carry out of the mantissa lands in the exponent, as it should.
 template <typename V>

@@ -45,6 +45,8 @@ FQ_INLINE void RoundEach(V (&values)[N], const AnyPath& path, const Grid<ScalarO
                          const Access& access) {
   if (path.rounder == Rounder::kEvenInteger) {
     FQ_EACH(i, N) values[i] = RoundEvenInteger(values[i], grid);
+  } else if (path.rounder == Rounder::kEvenNarrowFloat) {
+    FQ_EACH(i, N) values[i] = RoundEvenNarrowFloat(values[i], grid);
   } else if (path.rounder == Rounder::kEvenFloat) {
     FQ_EACH(i, N) values[i] = RoundEvenFloat(values[i], grid);
   } else if (path.rounder == Rounder::kAwayInteger) {

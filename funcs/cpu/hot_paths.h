@@ -28,16 +28,17 @@ FQ_INLINE void VisitIf(const Path& path, const Visit& visit) {
 template <typename Visit>
 FQ_INLINE void VisitHotPath(const Path& path, bool may_overflow, const Visit& visit) {
   constexpr auto kInteger = Rounder::kEvenInteger;
-  constexpr auto kFloat = Rounder::kEvenFloat;
+  constexpr auto kFloat = Rounder::kEvenNarrowFloat;
+  constexpr auto kAnyFloat = Rounder::kEvenFloat;
   constexpr auto kAway = Rounder::kAwayInteger;
   constexpr auto kRandom = Rounder::kStochastic;
   constexpr auto kSaturate = Bounds::kSaturate;
   constexpr auto kDivide = Scaling::kDivide;
   constexpr auto kMultiply = Scaling::kMultiply;
 
-  VisitIf<Scaling::kNone, kSaturate, Output::kLevel, kInteger, kFloat, kRandom,
+  VisitIf<Scaling::kNone, kSaturate, Output::kLevel, kInteger, kFloat, kAnyFloat, kRandom,
           Rounder::kThreshold>(path, visit);
-  VisitIf<Scaling::kNone, Bounds::kOverflow, Output::kLevel, kFloat>(path, visit);
+  VisitIf<Scaling::kNone, Bounds::kOverflow, Output::kLevel, kFloat, kAnyFloat>(path, visit);
   VisitIf<Scaling::kNone, kSaturate, Output::kPaddleValue, Rounder::kNone>(path, visit);
   VisitIf<kMultiply, kSaturate, Output::kLevel, kInteger, kFloat, kAway>(path, visit);
   VisitIf<kMultiply, kSaturate, Output::kGradient, kInteger, kFloat>(path, visit);
