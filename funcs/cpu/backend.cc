@@ -61,7 +61,8 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
     Tables<W> tables;
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
     kernels.solve(plan, panel, two_passes ? high + panel.first_group : tables.high,
-                  two_passes ? low + panel.first_group : tables.low, tables);
+                  two_passes ? low + panel.first_group : tables.low,
+                  fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr, tables);
     kernels.map(job, panel, fused, tables);
   });
 }

@@ -44,9 +44,10 @@ struct PanelKernels {
   // Fills the tables' keys. If `out` is set, it is about to be written, and is fetched meanwhile.
   void (*reduce)(const T* x, const T* out, const Panel& panel, Statistic statistic,
                  Tables<W>& tables);
-  // Fills the tables' steps from keys, which start at the panel's first group.
+  // Fills the tables' steps from keys, which start at the panel's first group. If `upcoming` is
+  // set, what follows it is fetched meanwhile.
   void (*solve)(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
-                Tables<W>& tables);
+                const void* upcoming, Tables<W>& tables);
   // `reduced` says that reduce has just seen this panel, so it is the next one that needs fetching.
   void (*map)(const Job<W>& job, const Panel& panel, bool reduced, const Tables<W>& tables);
 };

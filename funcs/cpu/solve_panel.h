@@ -5,19 +5,23 @@
 #include "funcs/cpu/columns.h"
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
+#include "funcs/cpu/prefetch.h"
 #include "funcs/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
 template <typename W>
 void SolvePanel(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
-                Tables<W>& tables) {
+                const void* upcoming, Tables<W>& tables) {
   using V = Packet<W>;
   constexpr int kSize = kLanes<W>;
   V largest = Splat<V>(0);
   for (int64_t i = 0; i < panel.groups; i += kSize) {
     const int count = panel.groups - i < kSize ? static_cast<int>(panel.groups - i) : kSize;
     const int64_t group = panel.first_group + i;
+    // About what memory delivers in the time that a packet of groups takes.
+    constexpr int64_t kFetched = 8 * kCacheLine;
+    if (upcoming != nullptr) Prefetch<kFetched>(AddressOf(upcoming, i / kSize * kFetched));
     const auto keys = [&](bool present, const Key<W>* table) {
       // A padding lane of zeros would get a subnormal scale, which is slow to invert.
       const auto padding = BitCast<KeysOf<V>>(Splat<V>(1));
