@@ -44,6 +44,10 @@ void Scheme::Check() const {
     Fail("symmetric=false needs a scale_format of float32, bfloat16 or float16, got ",
          NameOf(scale_format));
   }
+  // The tensor's scale divides by 448 times the format's max, which must be finite in float32.
+  if (scale_format == ScaleFormat::kE4m3 && format.max() >= 0x1p119) {
+    Fail("scale_format float8_e4m3fn needs a format whose max is below 2^119, got ", format.name());
+  }
   if (symmetric && format.min() > 0) {
     Fail("format ", format.name(), " has no code for 0, so it needs symmetric=false");
   }
