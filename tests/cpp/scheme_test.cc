@@ -209,7 +209,7 @@ DTYPE_TEST(SlowRandomShapesMatchTheBaseline) {
   for (int i = 0; i < (sanitized ? 10 : 100); ++i) {
     const std::string axis = "axis=" + std::to_string(random() % 3);
     const std::string block = "block=" + std::to_string(length(40));
-    const std::string choices[] = {axis, block, axis + "," + block,
+    const std::string choices[] = {axis, block, std::string(axis).append(",").append(block),
                                    block + "x" + std::to_string(length(40))};
     const Shape shape = {static_cast<int64_t>(1 + random() % 4), length(40), length(90)};
     CheckTrial(device, DrawTrial(random, dtype, {shape, choices[random() % 4].c_str()}));
