@@ -149,7 +149,7 @@ def seconds(run):
 
 
 def in_copies(run, copy):
-    """The two take turns, so that both see the same machine. A turn's first call warms the cache."""
+    """The two take turns, so both see the same machine. A turn's first call warms the cache."""
     times = {run: [], copy: []}
     run()
     deadline = time.perf_counter() + SECONDS

@@ -1,4 +1,4 @@
-"""The part of an adapter that calls the native module, for frameworks that can lend their memory."""
+"""The part of an adapter that calls the native module, for frameworks that lend their memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

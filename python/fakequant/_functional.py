@@ -70,7 +70,7 @@ def _random(
 def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
     """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
     groups = None
-    tensors = []
+    tensors: list[Tensor] = []
     for name, value in zip(Scales._fields, values, strict=True):
         if value is None:
             tensors.append(None)
@@ -85,8 +85,8 @@ def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: An
                 tensor = adapter.broadcast(tensor, expected)
             elif min(tuple(x.shape) + shape) >= 0:
                 raise ValueError(
-                    f"{name} must be one number or have shape {expected}, for scheme '{scheme}' and "
-                    f"x of shape {tuple(x.shape)}, got shape {shape}"
+                    f"{name} must be one number or have shape {expected}, for scheme '{scheme}' "
+                    f"and x of shape {tuple(x.shape)}, got shape {shape}"
                 )
         tensors.append(tensor)
     return Scales(*tensors)
@@ -144,9 +144,9 @@ def fake_quantize(
     """Quantizes x by `scheme` and dequantizes it again.
 
     `scale` is the step between codes, and `range` the magnitude that a symmetric scheme must cover.
-    With neither, scales are computed from x's finite values. `estimator` is "identity", which copies
-    the gradient, or "clipped", which zeroes it where the code was clamped and is the default when
-    `scale` or `range` is given.
+    With neither, scales are computed from x's finite values. `estimator` is "identity", which
+    copies the gradient, or "clipped", which zeroes it where the code was clamped and is the default
+    when `scale` or `range` is given.
     """
     adapter, dtype = _open(x, out)
     scheme = as_scheme(scheme)

@@ -15,7 +15,7 @@ from ._scheme import Scheme
 # dtype.name is computed in Python on every use.
 @functools.lru_cache(maxsize=64)
 def _name(dtype: Any) -> str:
-    return np.dtype(dtype).name
+    return str(np.dtype(dtype).name)
 
 
 def real_array(name: str, value: object, dtype: str) -> np.ndarray:

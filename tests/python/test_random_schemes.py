@@ -33,7 +33,8 @@ def random_scheme(rng, rank):
     if format.min <= 0:
         rule = f"scale_rule={pick(rng, ['floor', 'ceil', 'rceil', 'even'])}"
         scales += [[stored, *order], ["scale_format=float8_e8m0fnu", rule, *order]]
-        scales.append(["scale_format=float8_e4m3fn", *order])
+        if format.max < 2**119:
+            scales.append(["scale_format=float8_e4m3fn", *order])
         if format.max <= 65535:
             scales.append(["arithmetic=paddle"])
     rounding = f"rounding={pick(rng, ['nearest_even'] * 3 + reference.MODES)}"

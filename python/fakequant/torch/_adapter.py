@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.utils.dlpack import to_dlpack
 
 from .. import _checks, _core
 from .._adapters import Random, Scales, Tensor
@@ -112,8 +111,9 @@ class _Torch(Direct):
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         return target.copy_(source)
 
-    # Unlike Tensor.__dlpack__, this makes no stream wait for another.
-    lend = staticmethod(to_dlpack)
+    def lend(self, tensor: Tensor) -> Any:
+        # Unlike Tensor.__dlpack__, this makes no stream wait for another.
+        return torch.to_dlpack(tensor)
 
     def queue(self, like: Tensor) -> Any:
         if like.is_cpu:

@@ -1,0 +1,21 @@
+"""The manual's Python examples run as they are written."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/formats.md", "docs/paddle.md"])
+def test_examples_run(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+    assert blocks
+    # Paddle's jit.save reads its caller's source, so the examples need a file.
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(blocks), "utf-8")
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
