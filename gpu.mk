@@ -1,24 +1,24 @@
 # The GPU backends' targets. docs/gpu.md describes them.
 
-PYTHON ?= python3
-JOBS ?= $(shell nproc)
-CCACHE := $(shell command -v ccache)
 GPU_CMAKE = -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE)
 
-# gpu-compile leaves the tests configured here too, so that they need no second library.
 GPU_COMPILE_DIR ?= build/all
 DISASSEMBLERS := build/disassemblers
 # Where Debian's libeigen3-dev and libgtest-dev put their sources.
 EIGEN_SOURCE ?= /usr/include/eigen3
 GTEST_SOURCE ?= /usr/src/googletest/googletest
 
-.PHONY: gpu-compile gpu-deps gpu-check
+.PHONY: gpu-compile gpu-inspect gpu-deps gpu-check
 
 gpu-compile:
 	cmake -S . -B $(GPU_COMPILE_DIR) $(GPU_CMAKE) -DFAKEQUANT_WERROR=ON -DFAKEQUANT_REQUIRE_ALL=ON \
 	  -DFAKEQUANT_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80-real;90' \
 	  -DFAKEQUANT_HIP=ON -DFAKEQUANT_HIP_ARCHITECTURES='gfx90a;gfx1030'
 	cmake --build $(GPU_COMPILE_DIR) -j $(JOBS) --target fakequant
+	$(MAKE) gpu-inspect
+
+# Reads the machine code of a library that was built with both backends.
+gpu-inspect:
 	(command -v cuobjdump && command -v nvdisasm) || test -d $(DISASSEMBLERS) || \
 	  $(PYTHON) -m pip install -q --target $(DISASSEMBLERS) -r tests/gpu/requirements.txt
 	PATH="$$PATH:$(abspath $(DISASSEMBLERS))/nvidia/cu13/bin" $(PYTHON) tests/gpu/check_kernels.py \

@@ -113,7 +113,7 @@ class _Torch(Direct):
 
     def lend(self, tensor: Tensor) -> Any:
         # Unlike Tensor.__dlpack__, this makes no stream wait for another.
-        return torch.to_dlpack(tensor)
+        return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
 
     def queue(self, like: Tensor) -> Any:
         if like.is_cpu:
