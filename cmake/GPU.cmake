@@ -29,6 +29,8 @@ function(fakequant_add_cuda)
   set_target_properties(fakequant_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                                                   EXPORT_COMPILE_COMMANDS OFF)
   target_sources(fakequant PRIVATE $<TARGET_OBJECTS:fakequant_cuda>)
+  # The library was declared before the language, and CMake 3.31 asks it for this.
+  set_target_properties(fakequant PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   # The static runtime opens the driver on first use, so the library loads where there is none.
   target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static>)
   message(STATUS "fakequant: the CUDA backend is built for ${CMAKE_CUDA_ARCHITECTURES}")
