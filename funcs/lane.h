@@ -25,6 +25,7 @@
 #endif
 
 // A loop over the few lanes that one step of a traversal holds in registers.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is declared here
 #define FQ_EACH(i, count) FQ_UNROLL for (int i = 0; (i) < (count); ++(i))
 
 namespace fakequant::FAKEQUANT_BACKEND {

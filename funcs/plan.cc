@@ -244,7 +244,9 @@ Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
 template <typename W>
 Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
                           const AbsMaxQuantOptions& options) {
-  const auto& [format, round_type, qmax] = options.levels;
+  const Format& format = options.levels.format;
+  const int round_type = options.levels.round_type;
+  const std::optional<int> qmax = options.levels.qmax;
   CheckHoldsValues(format);
   CheckFitsPaddle(format);
   if (round_type != 0 && round_type != 1) Fail("round_type must be 0 or 1, got ", round_type);
