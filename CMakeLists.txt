@@ -45,8 +45,7 @@ target_compile_options(fakequant_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${
 find_package(Threads REQUIRED)
 file(GLOB host_sources CONFIGURE_DEPENDS core/*.cc funcs/*.cc)
 add_library(fakequant_host OBJECT ${host_sources} funcs/cpu/backend.cc funcs/cpu/schedule.cc)
-target_link_libraries(fakequant_host PUBLIC fakequant_options Threads::Threads
-                                     PRIVATE fakequant_eigen)
+target_link_libraries(fakequant_host PUBLIC fakequant_options Threads::Threads)
 include(InstructionSets)
 
 # The baseline's objects come first, so that the linker prefers their copy of any inline function.

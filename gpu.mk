@@ -28,7 +28,7 @@ gpu-deps:
 	@test -d $(EIGEN_SOURCE)/Eigen -a -d $(GTEST_SOURCE)/src || { echo "Install libeigen3-dev and" \
 	  "libgtest-dev, or set EIGEN_SOURCE and GTEST_SOURCE to their sources."; exit 1; }
 	mkdir -p third_party/eigen third_party/googletest
-	cp -RL $(EIGEN_SOURCE)/Eigen $(EIGEN_SOURCE)/unsupported third_party/eigen
+	cp -RL $(EIGEN_SOURCE)/Eigen third_party/eigen
 	cp -RL $(GTEST_SOURCE)/include $(GTEST_SOURCE)/src third_party/googletest
 
 gpu-check:

@@ -5,11 +5,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <cstdlib>
+#include <deque>
+#include <exception>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
-#include <unsupported/Eigen/CXX11/ThreadPool>
 
 #include "core/float_environment.h"
 #include "core/text.h"
@@ -45,31 +48,54 @@ int DefaultCount() {
 // 0 until it is first set or asked for.
 std::atomic<int> thread_count{0};
 
-struct Workers {
-  std::mutex mutex;
-  std::shared_ptr<Eigen::ThreadPool> pool;
+// Sleeps when idle, so that it never competes with the framework's own threads. Eigen's pool would
+// start all its threads at once, and hang if the system refused one.
+class Pool {
+ public:
+  // Has up to `count` workers call `work`: fewer if the system allows no more threads.
+  void Offer(const std::function<void()>& work, size_t count) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    try {
+      for (; size_ < count; ++size_) std::thread([this] { Serve(); }).detach();
+    } catch (const std::system_error&) {
+      count = size_;
+    }
+    queue_.insert(queue_.end(), count, work);
+    lock.unlock();
+    for (size_t i = 0; i < count; ++i) offered_.notify_one();
+  }
+
+ private:
+  [[noreturn]] void Serve() {
+    while (true) {
+      std::unique_lock<std::mutex> lock(mutex_);
+      offered_.wait(lock, [this] { return !queue_.empty(); });
+      const std::function<void()> work = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      work();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable offered_;
+  std::deque<std::function<void()>> queue_;
+  size_t size_ = 0;
 };
 
-// Never destroyed: at exit, and in a forked child, its threads cannot be joined.
-Workers* workers = [] {
+// Never destroyed, as its threads outlive main.
+Pool* pool = [] {
   // A child has none of the parent's threads, and may have been forked with the mutex held.
-  pthread_atfork(nullptr, nullptr, [] { workers = new Workers; });
-  return new Workers;
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
 }();
-
-std::shared_ptr<Eigen::ThreadPool> PoolOf(int size) {
-  const std::lock_guard<std::mutex> lock(workers->mutex);
-  if (!workers->pool || workers->pool->NumThreads() != size) {
-    // Idle workers sleep at once, so that they never compete with the framework's own threads.
-    workers->pool = std::make_shared<Eigen::ThreadPool>(size, /*allow_spinning=*/false);
-  }
-  return workers->pool;
-}
 
 // Shared with workers, which may wake after the call has returned and then find nothing to do.
 struct Progress {
   std::atomic<int64_t> started{0};
   std::atomic<int64_t> finished{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;
 };
 
 }  // namespace
@@ -88,8 +114,7 @@ int GetNumThreads() {
 
 void internal::ParallelFor(int64_t count, int64_t most_threads,
                            const std::function<void(int64_t)>& task) {
-  const int allowed = GetNumThreads();
-  const int64_t threads = std::min({count, most_threads, int64_t{allowed}});
+  const int64_t threads = std::min({count, most_threads, int64_t{GetNumThreads()}});
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
@@ -98,15 +123,19 @@ void internal::ParallelFor(int64_t count, int64_t most_threads,
   const auto work = [progress, count, task = &task] {
     const DefaultFloatEnvironment environment;
     for (int64_t i = progress->started++; i < count; i = progress->started++) {
-      (*task)(i);
+      try {
+        (*task)(i);
+      } catch (...) {
+        if (!progress->failed.exchange(true)) progress->error = std::current_exception();
+      }
       ++progress->finished;
     }
   };
-  const std::shared_ptr<Eigen::ThreadPool> pool = PoolOf(allowed - 1);
-  for (int64_t i = 1; i < threads; ++i) pool->Schedule(work);
+  pool->Offer(work, threads - 1);
   work();
   // Only tasks that are already running remain, and each is short.
   while (progress->finished < count) std::this_thread::yield();
+  if (progress->error) std::rethrow_exception(progress->error);
 }
 
 }  // namespace fakequant

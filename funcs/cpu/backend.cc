@@ -1,6 +1,7 @@
 // Every functor on the CPU.
 
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -20,6 +21,13 @@ PanelKernels<T> KernelsFor([[maybe_unused]] const CPUContext& context) {
   return baseline::Kernels<T>();
 }
 
+// They are too large for the stacks that some runtimes give their threads.
+template <typename W>
+Tables<W>& ThreadTables() {
+  thread_local const auto tables = std::make_unique<Tables<W>>();
+  return *tables;
+}
+
 template <typename T, typename W = ScaleType<T>>
 void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statistic statistic,
             Key<ScaleType<T>>* high, Key<ScaleType<T>>* low) {
@@ -29,7 +37,7 @@ void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statist
   if (statistic.two_sided) std::fill_n(low, tiling.groups, 0);
   std::mutex mutex;
   schedule.ForEachPanel(/*backward=*/false, [&](const Panel& panel) {
-    Tables<W> tables;
+    Tables<W>& tables = ThreadTables<W>();
     kernels.reduce(x, nullptr, panel, statistic, tables);
     std::unique_lock<std::mutex> lock(mutex, std::defer_lock);
     if (!schedule.holds_whole_groups()) lock.lock();
@@ -58,7 +66,7 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
 
   const T* const out = job.recipe.path.output == Output::kCode ? x : static_cast<const T*>(job.out);
   schedule.ForEachPanel(/*backward=*/two_passes, [&](const Panel& panel) {
-    Tables<W> tables;
+    Tables<W>& tables = ThreadTables<W>();
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
     kernels.solve(plan, panel, two_passes ? high + panel.first_group : tables.high,
                   two_passes ? low + panel.first_group : tables.low,
