@@ -13,6 +13,9 @@ namespace fakequant::internal {
 // Nothing for an unknown name. Throws for an ambiguous one, or for widths out of range.
 std::optional<Format> FindFormat(std::string_view name);
 
+// Whether it is a scheme's name, or has a scheme's options.
+bool IsSchemeText(std::string_view text);
+
 using Names = std::vector<std::string>;
 
 inline const Names& NamesOf(Specials /*tag*/) {

@@ -133,6 +133,14 @@ std::vector<std::string> SplitOptions(std::string_view text) {
 
 }  // namespace
 
+bool internal::IsSchemeText(std::string_view text) {
+  const auto has_this_name = [name = Normalize(text)](const auto& named) {
+    return named.first == name;
+  };
+  return text.find(':') != std::string_view::npos ||
+         std::any_of(NamedSchemes().begin(), NamedSchemes().end(), has_this_name);
+}
+
 Scheme Scheme::Parse(std::string_view text) {
   const std::string plain = internal::Normalize(text);
   const size_t colon = plain.find(':');
