@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "core/text.h"
 #include "fakequant/paddle_functors.h"
@@ -61,6 +62,17 @@ void ApplyRange(const Context& context, const TensorView<const T>& x,
   }
 }
 
+// One value of state. Only the CPU checks it, since reading it from a GPU would mean waiting.
+template <typename Context, typename Number>
+TensorView<const Number> State(const char* name, const std::optional<Buffer>& buffer) {
+  TensorView<const Number> view = Row<const Number>(name, buffer, 1);
+  if constexpr (std::is_same_v<Context, CPUContext>) {
+    if (!std::isfinite(*view.data)) Fail(name, " must be finite, got ", *view.data);
+    if (*view.data < 0) Fail(name, " must be at least 0, got ", *view.data);
+  }
+  return view;
+}
+
 // Folds x into the average, and returns the new range.
 template <typename Context, typename T>
 TensorView<const ScaleType<T>> UpdateAverage(const Context& context, const TensorView<const T>& x,
@@ -69,8 +81,8 @@ TensorView<const ScaleType<T>> UpdateAverage(const Context& context, const Tenso
                                              const AverageOutputs& next) {
   using S = ScaleType<T>;
   CheckBetween("moving_rate", rate, 0.0, 1.0);
-  const MovingAverage<const S> from{Row<const S>("in_accum", last.accum, 1),
-                                    Row<const S>("in_state", last.state, 1), last_range};
+  const MovingAverage<const S> from{State<Context, S>("in_accum", last.accum),
+                                    State<Context, S>("in_state", last.state), last_range};
   const TensorView<S> range = Row<S>("out_scale", next.scale, 1);
   const MovingAverage<S> to{Row<S>("out_accum", next.accum, 1), Row<S>("out_state", next.state, 1),
                             range};
@@ -89,7 +101,7 @@ TensorView<const ScaleType<T>> UpdateWindow(const Context& context, const Tensor
   using S = ScaleType<T>;
   RangeWindow<const S> from{std::nullopt, Row<const S>("in_scale", last.scale, 1)};
   if (last.scales) from.window = Row<const S>("in_scales", last.scales, window_size);
-  const auto iteration = Row<const int64_t>("iter", last.iter, 1);
+  const auto iteration = State<Context, int64_t>("iter", last.iter);
   const RangeWindow<S> to{Row<S>("out_scales", next.scales, window_size),
                           Row<S>("out_scale", next.scale, 1)};
 

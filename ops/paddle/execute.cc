@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string_view>
 #include <utility>
 
 #include "core/text.h"
@@ -113,11 +114,14 @@ class PaddleInvocation final : public Invocation {
         if (i <= op.updated_inputs) Fail(name, " must be a tensor that holds data, got none");
         continue;
       }
-      if (i > 0 && tensor.numel() != 0 && tensor.place() != inputs[0].place()) {
+      // An update would be lost in a copy.
+      const bool updated = i > 0 && i <= op.updated_inputs;
+      inputs[i] = updated ? tensor : Unpinned(tensor);
+      if (i > 0 && tensor.numel() != 0 && inputs[i].place() != inputs[0].place()) {
         Fail(name, " must be on ", inputs[0].place(), " like ", op.inputs[0], ", got ",
              tensor.place());
       }
-      inputs[i] = tensor.is_contiguous() ? tensor : tensor.contiguous();
+      if (!inputs[i].is_contiguous()) inputs[i] = inputs[i].contiguous();
     }
     return inputs;
   }
@@ -127,6 +131,18 @@ class PaddleInvocation final : public Invocation {
   kernels::Device device_;
   std::vector<Tensor> outputs_;
 };
+
+// The kernels have no names for the dtypes that they never take, so this supplies Paddle's.
+void ThrowWithDTypeName(std::string_view message, const Operator& op,
+                        const std::vector<Tensor>& inputs) {
+  const size_t unnamed = message.rfind(kernels::Name(DType::kOther));
+  if (unnamed == std::string_view::npos) return;
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    if (inputs[i].defined() && message.substr(0, message.find(' ')) == op.inputs[i]) {
+      Fail<InvalidType>(message.substr(0, unnamed), phi::DataTypeToString(inputs[i].dtype()));
+    }
+  }
+}
 
 }  // namespace
 
@@ -141,7 +157,12 @@ DataType PaddleDType(Layout layout, DataType input, const Options& options) {
 std::vector<Tensor> Execute(const Operator& op, const std::vector<Tensor>& inputs,
                             const std::string& options) {
   PaddleInvocation call(op, inputs, options);
-  op.body(call);
+  try {
+    op.body(call);
+  } catch (const InvalidType& error) {
+    ThrowWithDTypeName(error.what(), op, inputs);
+    throw;
+  }
   return call.outputs();
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <exception>
 #include <new>
+#include <stdexcept>
 #include <utility>
 
 #include "ops/paddle/execute.h"
@@ -52,9 +53,19 @@ Operator Backward(const Operator& op, const Gradient& gradient) {
   return backward;
 }
 
+// Without one, Paddle would take the second derivative to be zero and say nothing.
+Operator DoubleBackward(const Operator& op) {
+  return {op.name,
+          {paddle::Grad(paddle::Grad(op.inputs[0]))},
+          {{paddle::Grad(paddle::Grad(op.outputs[0].name)), Layout::kLikeInput}},
+          [](Invocation& /*call*/) {
+            throw std::runtime_error("fakequant's Paddle operators have no second derivative");
+          }};
+}
+
 struct Entry {
   Operator op;
-  // Paddle's index: 0 for an operator, 1 for its gradient.
+  // Paddle's index: 0 for an operator, 1 for its gradient, 2 for the gradient of that.
   size_t order;
   size_t required_inputs;
 };
@@ -65,7 +76,9 @@ const std::vector<Entry>& Entries() {
     for (const auto& table : {NamedOperators(), GeneralOperators()}) {
       for (const Operator& op : table) {
         all.push_back({op, 0, 1 + op.updated_inputs});
-        if (op.gradient) all.push_back({Backward(op, *op.gradient), 1, 2});
+        if (!op.gradient) continue;
+        all.push_back({Backward(op, *op.gradient), 1, 2});
+        all.push_back({DoubleBackward(op), 2, 1});
       }
     }
     return all;
