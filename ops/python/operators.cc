@@ -56,6 +56,7 @@ class Place {
     if (other.type_ != type_ || (!on_host() && other.index_ != index_)) {
       internal::Fail(name, " must be on the device of x");
     }
+    if (array.data() == nullptr && array.size() > 0) internal::Fail(name, " holds no data");
     return {const_cast<void*>(static_cast<const void*>(array.data())), DTypeOf(array.dtype()),
             Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
   }

@@ -105,6 +105,9 @@ def find_adapter(value: object) -> Adapter | None:
     adapter = _by_type.get(type(value))
     if adapter is not None:
         return adapter
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(value, masked.MaskedArray):
+        return None  # Its hidden values would set the scales.
     for framework, types, home in _FRAMEWORKS:
         module = sys.modules.get(framework)
         if module and isinstance(value, tuple(getattr(module, name) for name in types)):

@@ -56,7 +56,7 @@ class FloatFormat:
         ).name
 
 
-# One of the classes above, a name such as "int4", or a NumPy, ml_dtypes or PyTorch dtype.
+# One of the classes above, a name such as "int4", or a dtype of NumPy, ml_dtypes or a framework.
 FormatLike: TypeAlias = IntFormat | FloatFormat | str | np.dtype[Any] | type
 
 
@@ -70,6 +70,8 @@ def name_of(format: Any, argument: str = "format") -> str:
         return np.dtype(format).name
     if type(format).__module__ == "torch" and type(format).__name__ == "dtype":
         return str(format).removeprefix("torch.")
+    if type(format).__module__.startswith("paddle.") and type(format).__name__ == "DataType":
+        return str(format.name).lower()
     raise _checks.wrong_type(
         argument, "an IntFormat, a FloatFormat, a name such as 'int8', or a dtype", format
     )

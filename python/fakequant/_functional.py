@@ -51,7 +51,7 @@ def _random(
     adapter: Adapter, x: Tensor, rounding: str, seed: Any, offset: int, bits: int | None
 ) -> Random:
     stochastic = rounding == "stochastic"
-    if not stochastic and seed is None and bits is None and offset == 0:
+    if not stochastic and seed is None and bits is None and type(offset) is int and offset == 0:
         return _NO_RANDOM
     offset = _checks.integer("offset", offset, 0, 2**64 - 1)
     bits = 23 if bits is None else _checks.integer("random_bits", bits, 1, 23)

@@ -68,8 +68,11 @@ def _addresses_only(layout: Layout) -> np.ndarray:
 def check_out(x: Layout, out: Layout) -> None:
     if 0 in x.shape:
         return
-    if any(stride == 0 for _, stride in out.long_axes()):
-        raise ValueError("out has elements that share memory, as a broadcast view does")
+    extent = out.item_size
+    for length, stride in sorted(out.long_axes(), key=lambda axis: abs(axis[1])):
+        if abs(stride) < extent:
+            raise ValueError("out has elements that may share memory, as a broadcast view's do")
+        extent += (length - 1) * abs(stride)
     if x.address == out.address and x.long_axes() == out.long_axes():
         return
     if np.shares_memory(_addresses_only(x), _addresses_only(out)):

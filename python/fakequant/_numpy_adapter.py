@@ -23,8 +23,8 @@ def real_array(name: str, value: object, dtype: str) -> np.ndarray:
     if type(value) is float and abs(value) < 1e38:
         return np.array(value, dtype)
     try:
-        array = np.asarray(value)
-    except ValueError as error:
+        array = np.asarray(_checks.real(name, value) if type(value) is int else value)
+    except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} must be a number or a regular array: {error}") from error
     if not _name(array.dtype).startswith(("float", "bfloat", "int", "uint")):
         raise _checks.wrong_type(name, "a real number or an array of them", value)
@@ -46,7 +46,7 @@ class _NumPy(Direct):
         return real_array(name, value, dtype)
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return np.full(shape, tensor.item(), tensor.dtype)
+        return np.broadcast_to(tensor.reshape(()), shape)
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
         if seed is None:

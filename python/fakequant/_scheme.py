@@ -10,6 +10,21 @@ from ._formats import FloatFormat, FormatLike, IntFormat, name_of, public_format
 _parse = functools.lru_cache(maxsize=1024)(_core.Scheme.parse)
 
 
+class _Default:
+    """Marks a keyword that was left out, so that a scheme's name or text decides it."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+_SYMMETRIC: Any = _Default(True)
+_NEAREST_EVEN: Any = _Default("nearest_even")
+_FLOAT32: Any = _Default("float32")
+
+
 def _word(name: str, value: object) -> str:
     """A value that will stand in a scheme's text, where it must not pass for more options."""
     word = _checks.text(name, value)
@@ -56,9 +71,9 @@ class Scheme:
         *,
         axis: int | str | None = None,
         block: int | tuple[int, int] | None = None,
-        symmetric: bool = True,
-        rounding: str = "nearest_even",
-        scale_format: FormatLike = "float32",
+        symmetric: bool = _SYMMETRIC,
+        rounding: str = _NEAREST_EVEN,
+        scale_format: FormatLike = _FLOAT32,
         scale_rule: str | None = None,
         arithmetic: str | None = None,
     ) -> None:
@@ -66,14 +81,15 @@ class Scheme:
         options = {
             "axis": None if axis is None else _axis_text(axis),
             "block": None if block is None else _block_text(block),
-            "symmetric": None if _checks.flag("symmetric", symmetric) else "false",
-            "rounding": None if rounding == "nearest_even" else _word("rounding", rounding),
-            "scale_format": _word("scale_format", name_of(scale_format, "scale_format")),
             "scale_rule": None if scale_rule is None else _word("scale_rule", scale_rule),
             "arithmetic": None if arithmetic is None else _word("arithmetic", arithmetic),
         }
-        if options["scale_format"] == "float32":
-            del options["scale_format"]
+        if symmetric is not _SYMMETRIC:
+            options["symmetric"] = str(_checks.flag("symmetric", symmetric))
+        if rounding is not _NEAREST_EVEN:
+            options["rounding"] = _word("rounding", rounding)
+        if scale_format is not _FLOAT32:
+            options["scale_format"] = _word("scale_format", name_of(scale_format, "scale_format"))
         tail = ",".join(f"{key}={value}" for key, value in options.items() if value is not None)
         native = _parse(head + ("," if ":" in head else ":") + tail if tail else head)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import increment_version
 
 from .. import _checks, _core
@@ -15,7 +16,7 @@ from .._scheme import Scheme
 
 
 class _Identity(torch.autograd.Function):
-    """Runs `forward` and copies the gradient."""
+    """Runs `forward`, and passes derivatives on as they are."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: Callable[[], Tensor]) -> Tensor:
@@ -25,37 +26,76 @@ class _Identity(torch.autograd.Function):
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None]:
         return out_grad, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
+
 
 class _Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scheme: Scheme, random: Random, *given: Tensor) -> Tensor:
-        ctx.scheme, ctx.random = scheme, random
-        # An observer may move its scale in place before the backward pass.
-        ctx.save_for_backward(x, *(None if each is None else each.clone() for each in given))
-        return ADAPTER.run_fake_quantize(x, scheme, Scales(*given), random, None).detach()
+    """Quantizes x or, given a derivative, zeroes it where x was clamped.
+
+    That mask is the derivative of both, so every order of derivative comes out right.
+    """
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, derivative: Tensor, x: Tensor, scheme: Scheme, random: Random, *given: Tensor
+    ) -> Tensor:
+        ctx.scheme, ctx.random, ctx.masks = scheme, random, derivative is not None
+        # An observer may move its scale in place before the backward pass.
+        saved = x, *(None if each is None else each.clone() for each in given)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        if derivative is None:
+            return ADAPTER.run_fake_quantize(x, scheme, Scales(*given), random, None).detach()
+        return ADAPTER.run_clipped_gradient(x, derivative, scheme, Scales(*given), random).detach()
+
+    @staticmethod
+    def mask(ctx: Any, derivative: Tensor) -> Tensor:
         x, *given = ctx.saved_tensors
-        x_grad = ADAPTER.run_clipped_gradient(x, out_grad, ctx.scheme, Scales(*given), ctx.random)
-        return x_grad, None, None, *(None for _ in given)
+        return _Clipped.apply(derivative, x.detach(), ctx.scheme, ctx.random, *given)
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
+        masked = _Clipped.mask(ctx, out_grad)
+        first_two = (masked, None) if ctx.masks else (None, masked)
+        return *first_two, None, None, *Scales()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _Clipped.mask(ctx, tangents[0 if ctx.masks else 1])
 
 
 def _needs_grad(tensor: Tensor) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    if tensor is None:
+        return False
+    backward = tensor.requires_grad and torch.is_grad_enabled()
+    return bool(backward or unpack_dual(tensor).tangent is not None)
+
+
+def _check_memory(name: str, tensor: Tensor) -> None:
+    """Refuses a tensor that only stands for data, which DLPack would lend all the same."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a strided tensor, got layout {tensor.layout}")
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
+        raise TypeError(
+            f"{name} must be a plain tensor, got a {type(tensor).__name__} that wraps or traces one"
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"{name} must be on a CPU, CUDA or HIP device, got {tensor.device}")
+    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() and not tensor._is_zerotensor():
+        raise ValueError(f"{name} holds no data: its storage has been freed")
 
 
 def _check_tensors(x: Tensor, out: Tensor = None) -> None:
-    for name, tensor in (("x", x), ("out", out)):
-        if tensor is None:
-            continue
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a strided tensor, got layout {tensor.layout}")
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.device != x.device:
-            allowed = "a CPU, CUDA or HIP device" if tensor is x else f"x's device, {x.device}"
-            raise ValueError(f"{name} must be on {allowed}, got {tensor.device}")
-    if out is not None and (_needs_grad(x) or _needs_grad(out)):
+    _check_memory("x", x)
+    if out is None:
+        return
+    _check_memory("out", out)
+    if out.device != x.device:
+        raise ValueError(f"out must be on x's device, {x.device}, got {out.device}")
+    if _needs_grad(x) or _needs_grad(out):
         raise ValueError("out cannot take part in autograd; leave it out, or use torch.no_grad()")
 
 
@@ -72,6 +112,7 @@ class _Torch(Direct):
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
+            _check_memory(name, value)
             if value.is_complex() or value.dtype == torch.bool:
                 raise _checks.wrong_type(name, "real", value.dtype)
             return value.to(like.device, getattr(torch, dtype))
@@ -96,10 +137,12 @@ class _Torch(Direct):
         return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
 
     def is_dense(self, tensor: Tensor) -> bool:
-        return bool(tensor.is_contiguous() and not tensor.is_neg())
+        return bool(tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor()))
 
     def dense(self, tensor: Tensor) -> Tensor:
-        return tensor if self.is_dense(tensor) else tensor.resolve_neg().contiguous()
+        if self.is_dense(tensor):
+            return tensor
+        return self.empty(tensor.shape, tensor.dtype, tensor).copy_(tensor.detach())
 
     def permute(self, tensor: Tensor, order: Order) -> Tensor:
         return tensor.permute(order)
@@ -154,13 +197,21 @@ class _Torch(Direct):
 
         if not _needs_grad(x):
             return _written(forward(), out)
-        return _Clipped.apply(x, scheme, random, *given) if clipped else _Identity.apply(x, forward)
+        return (
+            _Clipped.apply(None, x, scheme, random, *given)
+            if clipped
+            else _Identity.apply(x, forward)
+        )
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random
     ) -> tuple[Tensor, Scales]:
         _check_tensors(x)
         return super().quantize(x, scheme, given, random)
+
+    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
+        _check_memory("q.codes", codes)
+        return super().dequantize(codes, scheme, scales, dtype)
 
 
 ADAPTER = _Torch()
