@@ -22,7 +22,8 @@ def _beside(like: Tensor, tensor: Tensor) -> Tensor:
     """The tensor on the device of `like`. A static graph has only one."""
     if not paddle.in_dynamic_mode() or tensor.place._equals(like.place):
         return tensor
-    return tensor._copy_to(like.place, False)
+    # The host may read pinned memory at once, so that copy has to finish first.
+    return tensor._copy_to(like.place, like.place.is_cuda_pinned_place())
 
 
 def _draws(random: Random) -> str:
@@ -56,7 +57,11 @@ class _Paddle:
 
     def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
         if not isinstance(value, TENSOR_TYPES):
-            return _beside(like, paddle.to_tensor(real_array(name, value, dtype)))
+            values = real_array(name, value, dtype)
+            if values.ndim == 0:
+                # Filled on the device, since a copy from the host would wait for a GPU.
+                return _beside(like, paddle.full([], values.item(), dtype))
+            return _beside(like, paddle.to_tensor(values))
         given = dtype_name(value.dtype)
         if given == "bool" or given.startswith("complex"):
             raise TypeError(f"{name} must be real, got {given}")

@@ -20,9 +20,13 @@ _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value is not None and _checks.text(name, value) not in choices:
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
+    if value is None:
+        return None
+    choice = _checks.text(name, value).strip().lower()
+    if choice not in choices:
         raise ValueError(f"{name} must be None or one of {', '.join(choices)}, got {value!r}")
+    return choice
 
 
 def _check_supported(scheme: Scheme) -> None:
@@ -54,6 +58,7 @@ def _named_axes(layer: nn.Layer, is_weight: bool) -> dict[str, int]:
 class Plan:
     """How one tensor is quantized, with every default filled in."""
 
+    is_weight: bool
     axis: int | None
     observer: str
     # The registered operator for the estimator, and its options.
@@ -77,8 +82,8 @@ class Config:
     ) -> Config:
         parsed = as_scheme(scheme)
         _check_supported(parsed)
-        _check_choice("observer", observer, _OBSERVERS)
-        _check_choice("estimator", estimator, _ESTIMATORS)
+        observer = _choice("observer", observer, _OBSERVERS)
+        estimator = _choice("estimator", estimator, _ESTIMATORS)
         window_size = _checks.integer("window_size", window_size, 1, 2**31 - 1)
         return cls(str(parsed), observer, window_size, estimator)
 
@@ -102,9 +107,14 @@ class Config:
         if isinstance(axis, str):
             axes = _named_axes(layer, is_weight)
             if axis not in axes:
+                advice = (
+                    ". Use QuantConfig.add_type_config to give this quanter to linear and "
+                    "convolution layers only"
+                )
                 raise ValueError(
                     f"axis must be {' or '.join(['an integer', *map(repr, axes)])} for the "
                     f"{'weight' if is_weight else 'input'} of {type(layer).__name__}, got {axis!r}"
+                    + ("" if axes else advice)
                 )
             axis = axes[axis]
         resolved = Scheme(
@@ -119,4 +129,4 @@ class Config:
         observer = self.observer or ("dynamic" if is_weight else "moving_average")
         estimator = self.estimator or ("identity" if observer == "dynamic" else "clipped")
         operator = "fake_quantize_clipped" if estimator == "clipped" else "fake_quantize"
-        return Plan(axis, observer, operator, f"scheme={resolved}")
+        return Plan(is_weight, axis, observer, operator, f"scheme={resolved}")

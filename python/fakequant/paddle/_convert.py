@@ -39,9 +39,8 @@ def _changes(parent: nn.Layer, name: str, quanter: RangeLayer) -> list[_Change]:
         weight_name = {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(
             name
         )
-    if weight_name is not None:
         # Here the role is known even if the quanter never ran.
-        quanter._store_role(True, getattr(parent, weight_name).ndim)
+        quanter._confirm_role(None if weight_name is None else getattr(parent, weight_name))
     arguments = quanter.bit_length(), quanter._final_plan().axis, quanter._final_range()
     if weight_name is None:
         return [_Change(parent, name, QuantizeDequantize(*arguments))]
@@ -58,8 +57,8 @@ def convert(model: _Model, *, inplace: bool = False) -> _Model:
     `paddle.jit.save`. Quantized weights hold levels. Other libraries' quanters are kept.
 
     Raises:
-        ValueError: A quanter has seen no data, or Paddle's operators cannot compute its scheme.
-            The model is then unchanged.
+        ValueError: A quanter has seen no data, has mistaken a weight for an input or the reverse,
+            or has a scheme that Paddle's operators cannot compute. The model is then unchanged.
     """
     if not isinstance(model, nn.Layer) or isinstance(model, RangeLayer):
         raise TypeError(f"model must be a layer that holds quanters, got {type(model).__name__}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import not_to_static
 from paddle.quantization import BaseObserver, BaseQuanter
 
@@ -14,7 +15,7 @@ from .._adapters import FLOAT_DTYPES
 from .._scheme import as_scheme
 from ._config import Config, Plan
 from ._plugin import TENSOR_TYPES, dtype_name, run
-from ._tracker import ExactState, RangeTracker, measure, overwrite
+from ._tracker import ExactState, RangeTracker, Receiver, measure, overwrite
 
 _UNKNOWN, _WEIGHT, _INPUT = range(3)
 
@@ -34,6 +35,9 @@ class RangeLayer(ExactState, BaseQuanter):
         self._config = config
         # In a tuple, or Paddle would adopt the layer and list its parameters a second time.
         self._owner = (layer,)
+        # The parameter last seen as the weight. Paddle swaps the owner for another layer, so the
+        # owner misses a weight that is replaced later.
+        self._live_weight: tuple[Tensor, ...] = ()
         self._plan: Plan | None = None
         self.register_buffer("role", paddle.zeros([2], "int64"))
         # Built before the role is known, so that a checkpoint's keys never change.
@@ -43,7 +47,15 @@ class RangeLayer(ExactState, BaseQuanter):
         )
 
     def _weight(self) -> Any:
+        if self._live_weight:
+            return self._live_weight[0]
         return getattr(self._owner[0], "weight", None)
+
+    def _is_like_weight(self, x: Tensor) -> bool:
+        weight = self._weight()
+        # An input can be a parameter too, but seldom one of the weight's shape.
+        is_parameter = isinstance(x, EagerParamBase) or getattr(x, "is_parameter", False)
+        return x is weight or (is_parameter and weight is not None and x.shape == weight.shape)
 
     def _prepare(self, x: Tensor) -> Plan:
         """Learn the role from the first input, and size or check the state."""
@@ -55,7 +67,7 @@ class RangeLayer(ExactState, BaseQuanter):
             dtype = dtype_name(x.dtype)
             if dtype not in FLOAT_DTYPES:
                 raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {dtype}")
-            plan = self._config.plan(self._owner[0], x is self._weight())
+            plan = self._config.plan(self._owner[0], self._is_like_weight(x))
         if plan.axis is not None:
             if not -x.ndim <= plan.axis < x.ndim:
                 raise ValueError(f"axis must be one of x's {x.ndim} axes, got {plan.axis}")
@@ -63,12 +75,35 @@ class RangeLayer(ExactState, BaseQuanter):
                 self.tracker.fit(x.shape[plan.axis])
         if self._plan is None:
             self._plan = plan
-            self._store_role(x is self._weight(), x.ndim)
+            self._store_role(plan.is_weight, x.ndim)
+        if plan.is_weight and isinstance(x, EagerParamBase) and x is not self._weight():
+            self._live_weight = (x,)
         return plan
 
     def _store_role(self, is_weight: bool, rank: int) -> None:
         role = _WEIGHT if is_weight else _INPUT
         overwrite(self._buffers["role"], np.array([role, rank], np.int64))
+
+    def _receivers(self) -> dict[str, Receiver]:
+        return {"role": Receiver(self._buffers["role"], [2], self._load_role)}
+
+    def _load_role(self, role: Any) -> None:
+        # A checkpoint from before any data leaves the role: a built graph would never relearn it.
+        if int(role[0]) != _UNKNOWN:
+            self._buffers["role"].set_value(role)
+            self._plan = None
+
+    def _confirm_role(self, weight: Tensor | None) -> None:
+        """Take the role from the layer that holds this one: of `weight`, or else of an input."""
+        if int(self.role.numpy()[0]) == (_WEIGHT if weight is None else _INPUT):
+            mistake = "an input for the weight" if weight is None else "the weight for an input"
+            raise ValueError(
+                f"{self._describe()} took {mistake}. Give each layer its weight before quantizing "
+                "the model, and do not start with an input that is a parameter of the same shape."
+            )
+        if weight is not None:
+            self._store_role(True, weight.ndim)
+            self._live_weight = (weight,)
 
     def _is_weight(self) -> bool:
         role = int(self.role.numpy()[0])

@@ -15,6 +15,7 @@ _E4M3_MAX = 448
 _FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): 57344}
 # Paddle adds _PADDING to a range of at most _TINY before it takes the reciprocal.
 _TINY, _PADDING = 1e-30, 1e-6
+_NARROW_MAX = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}
 
 
 class _StockLayer(ExactState):
@@ -103,13 +104,22 @@ def _as_float32(x: Tensor) -> Tensor:
     return x.astype("float32")
 
 
+def _as_dtype(values: Tensor, dtype: Any) -> Tensor:
+    """Saturates as the quanters do: an integer's lowest level lies beyond the range."""
+    largest = _NARROW_MAX.get(dtype_name(dtype))
+    return (values if largest is None else values.clip(-largest, largest)).astype(dtype)
+
+
 class QuantizeDequantize(_StockLayer):
     """Takes the place of an input's quanter."""
 
     def forward(self, x: Tensor) -> Tensor:
         values = _as_float32(x)
+        # Paddle's max raises on an empty tensor, and its channel quantizer crashes.
+        if paddle.in_dynamic_mode() and x.size == 0:
+            return x
         range = self._abs_max(values) if self.range is None else self.range
-        return self._values(self._levels(values, range), range).astype(x.dtype)
+        return _as_dtype(self._values(self._levels(values, range), range), x.dtype)
 
 
 class Dequantize(_StockLayer):
@@ -123,4 +133,4 @@ class Dequantize(_StockLayer):
         return self._levels(_as_float32(weight), self.range)
 
     def forward(self, levels: Tensor) -> Tensor:
-        return self._values(_as_float32(levels), self.range).astype(self._weight_dtype)
+        return _as_dtype(self._values(_as_float32(levels), self.range), self._weight_dtype)

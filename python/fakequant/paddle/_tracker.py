@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,24 +29,38 @@ def overwrite(buffer: Tensor, values: np.ndarray[Any, Any]) -> None:
     buffer.get_tensor().set(values, target)
 
 
-class _AnyLength:
+class _Length:
+    """Equals each length that passes a test."""
+
+    def __init__(self, accepts: Callable[[Any], bool], text: str) -> None:
+        self._accepts, self._text = accepts, text
+
     def __eq__(self, other: object) -> bool:
-        return True
+        return self._accepts(other)
 
     def __hash__(self) -> int:
         return 0
 
+    def __repr__(self) -> str:
+        return self._text
 
-class _UnsizedBuffer:
-    """Stands for a buffer in `set_state_dict`, which has no hook and skips a shape that differs."""
 
-    def __init__(self, buffer: Tensor) -> None:
-        self._buffer = buffer
-        self.name = buffer.name
-        self.shape = [*buffer.shape[:-1], _AnyLength()]
+class Receiver:
+    """Stands for a buffer in `set_state_dict`, which has no hook.
 
-    def set_value(self, values: Any) -> None:
-        overwrite(self._buffer, np.asarray(values, np.float32))
+    Paddle compares every shape in order, skips those that differ, and then sets the others.
+    """
+
+    def __init__(self, buffer: Tensor, shape: list[Any], set_value: Callable[[Any], None]) -> None:
+        self.name, self.shape, self.set_value = buffer.name, shape, set_value
+
+
+def _is_loading() -> bool:
+    """Whether `set_state_dict` asks for the state. Its arguments are ones a user can pass too."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_is_loading", "_state_dict_impl"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "set_state_dict"
 
 
 class ExactState(paddle.nn.Layer):
@@ -54,6 +70,28 @@ class ExactState(paddle.nn.Layer):
         self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any
     ) -> None:
         super()._apply(func, device, None, *args, **kwargs)
+
+    def _receivers(self) -> dict[str, Receiver]:
+        """What takes a checkpoint's values in place of the buffers with these names."""
+        return {}
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        state: Any = super()._state_dict_impl(
+            destination, include_sublayers, structured_name_prefix, *args, **kwargs
+        )
+        if paddle.in_dynamic_mode() and _is_loading():
+            for name, receiver in self._receivers().items():
+                # Removed first, so that the entries take the receivers' order.
+                del state[structured_name_prefix + name]
+                state[structured_name_prefix + name] = receiver
+        return state
 
 
 class RangeTracker(ExactState):
@@ -71,6 +109,7 @@ class RangeTracker(ExactState):
         super().__init__()
         self._options = f"observer={observer}"
         self._has_window = observer == "window"
+        self._per_channel = per_channel
         # The channels are counted at the first input, or read from a checkpoint.
         channels = 0 if per_channel else 1
         rows = window_size if self._has_window else 1
@@ -126,25 +165,38 @@ class RangeTracker(ExactState):
         count = self.count.numpy()
         return count.size > 0 and bool(count.all())
 
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        keep_vars: bool = True,
-    ) -> Any:
-        state: Any = super()._state_dict_impl(
-            destination,
-            include_sublayers,
-            structured_name_prefix,
-            include_non_persistable_buffer,
-            use_hook,
-            keep_vars,
-        )
-        # Inside Paddle, only set_state_dict turns the hooks off.
-        if not use_hook and self._buffers["range"].shape[0] == 0:
-            for name, buffer in self._channel_buffers().items():
-                state[structured_name_prefix + name] = _UnsizedBuffer(buffer)
-        return state
+    def _receivers(self) -> dict[str, Receiver]:
+        """Takes all of a checkpoint's state or none, as its history fits or does not."""
+        buffers = self._buffers
+        rows, known = buffers["history"].shape
+        accepted: list[int] = []
+
+        def fits(channels: int) -> bool:
+            if channels == known or (self._per_channel and 0 in (channels, known)):
+                accepted.append(channels)
+            return bool(accepted)
+
+        same = _Length(lambda length: length in accepted, "the channels of a history that fits")
+        shapes = {
+            # A list compares its items in order, so `fits` is asked only if the rows agree.
+            "history": [rows, _Length(fits, str(known or "channels"))],
+            "range": [same],
+            "count": [same],
+            "steps": [
+                _Length(lambda length: length == 1 and bool(accepted), "1, with its history")
+            ],
+        }
+        return {
+            name: Receiver(buffers[name], shape, partial(self._load, name))
+            for name, shape in shapes.items()
+        }
+
+    def _load(self, name: str, values: Any) -> None:
+        buffer = self._buffers[name]
+        if values.shape[-1] == 0:
+            # The size stays, since a graph that is already built relies on it.
+            overwrite(buffer, np.zeros(buffer.shape, np.float32))
+            return
+        if name == "history":
+            self.fit(values.shape[-1])
+        buffer.set_value(values)

@@ -16,6 +16,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.jit.marker import unified
 
+from .._checks import wrong_type
 from .._formats import FormatLike, native_format
 from ._plugin import run
 
@@ -37,12 +38,26 @@ __all__ = [
 _WithState = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
-def _format(format: FormatLike | None) -> str:
-    return "" if format is None else f";format={native_format(format).name}"
+_NOT_INTEGERS = {
+    "is_test": "True or False",
+    "only_observer": "True or False",
+    "moving_rate": "a number",
+    "max_range": "a number",
+}
 
 
-def _levels(bit_length: int, round_type: int, format: FormatLike | None) -> str:
-    return f"bit_length={bit_length};round_type={round_type}{_format(format)}"
+def _text(name: str, value: Any) -> str:
+    """The plugin checks the text, in which only a string could pass for another type."""
+    if isinstance(value, str):
+        raise wrong_type(name, _NOT_INTEGERS.get(name, "an integer"), value)
+    return f"{value}"
+
+
+def _options(format: FormatLike | None = None, **values: Any) -> str:
+    options = "" if format is None else f"format={native_format(format).name};"
+    for name, value in values.items():
+        options += f"{name}={_text(name, value)};"
+    return options
 
 
 def _is_per_tensor(quant_axis: Any) -> bool:
@@ -53,10 +68,8 @@ def _is_per_tensor(quant_axis: Any) -> bool:
 def _linear(
     quant_axis: int, qmax: int, round_type: int, only_observer: bool, format: FormatLike | None
 ) -> str:
-    axis = "" if _is_per_tensor(quant_axis) else f";quant_axis={quant_axis}"
-    return (
-        f"qmax={qmax};round_type={round_type};only_observer={only_observer}{axis}{_format(format)}"
-    )
+    options = _options(format, qmax=qmax, round_type=round_type, only_observer=only_observer)
+    return options if _is_per_tensor(quant_axis) else options + _options(quant_axis=quant_axis)
 
 
 @unified
@@ -64,7 +77,8 @@ def fake_quantize_abs_max(
     x: Tensor, bit_length: int = 8, round_type: int = 1, *, format: FormatLike | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return (levels, scale), with x's abs-max as the scale."""
-    out, scale = run("fake_quantize_abs_max", _levels(bit_length, round_type, format), False, x=x)
+    options = _options(format, bit_length=bit_length, round_type=round_type)
+    out, scale = run("fake_quantize_abs_max", options, False, x=x)
     return out, scale
 
 
@@ -73,7 +87,7 @@ def fake_quantize_dequantize_abs_max(
     x: Tensor, bit_length: int = 8, round_type: int = 1, *, format: FormatLike | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return (rounded values, scale), with x's abs-max as the scale."""
-    options = _levels(bit_length, round_type, format)
+    options = _options(format, bit_length=bit_length, round_type=round_type)
     out, scale = run("fake_quantize_dequantize_abs_max", options, True, x=x)
     return out, scale
 
@@ -89,7 +103,9 @@ def fake_channel_wise_quantize_abs_max(
     format: FormatLike | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return (levels, scales), with each channel's abs-max as its scale, under `is_test` too."""
-    options = f"{_levels(bit_length, round_type, format)};quant_axis={quant_axis};is_test={is_test}"
+    options = _options(
+        format, bit_length=bit_length, round_type=round_type, quant_axis=quant_axis, is_test=is_test
+    )
     out, scale = run("fake_channel_wise_quantize_abs_max", options, False, x=x)
     return out, scale
 
@@ -104,7 +120,7 @@ def fake_channel_wise_quantize_dequantize_abs_max(
     format: FormatLike | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return (rounded values, scales), with each channel's abs-max as its scale."""
-    options = f"{_levels(bit_length, round_type, format)};quant_axis={quant_axis}"
+    options = _options(format, bit_length=bit_length, round_type=round_type, quant_axis=quant_axis)
     out, scale = run("fake_channel_wise_quantize_dequantize_abs_max", options, True, x=x)
     return out, scale
 
@@ -125,7 +141,13 @@ def fake_quantize_moving_average_abs_max(
     """Return (levels, scale, state, accum), with the average that includes x as the scale."""
     out, scale, state, accum = run(
         "fake_quantize_moving_average_abs_max",
-        f"{_levels(bit_length, round_type, format)};moving_rate={moving_rate};is_test={is_test}",
+        _options(
+            format,
+            bit_length=bit_length,
+            round_type=round_type,
+            moving_rate=moving_rate,
+            is_test=is_test,
+        ),
         False,
         x=x,
         in_scale=in_scale,
@@ -151,7 +173,13 @@ def fake_quantize_dequantize_moving_average_abs_max(
     """Return (rounded values, scale, state, accum), with the average that includes x."""
     out, scale, state, accum = run(
         "fake_quantize_dequantize_moving_average_abs_max",
-        f"{_levels(bit_length, round_type, format)};moving_rate={moving_rate};is_test={is_test}",
+        _options(
+            format,
+            bit_length=bit_length,
+            round_type=round_type,
+            moving_rate=moving_rate,
+            is_test=is_test,
+        ),
         True,
         x=x,
         in_scale=in_scale,
@@ -180,7 +208,13 @@ def fake_quantize_range_abs_max(
     """
     out, scale, window = run(
         "fake_quantize_range_abs_max",
-        f"{_levels(bit_length, round_type, format)};window_size={window_size};is_test={is_test}",
+        _options(
+            format,
+            bit_length=bit_length,
+            round_type=round_type,
+            window_size=window_size,
+            is_test=is_test,
+        ),
         False,
         x=x,
         in_scale=in_scale,
@@ -201,7 +235,7 @@ def moving_average_abs_max_scale(
     """Return (a copy of x, scale, state, accum). Under `is_test` the scale is None."""
     out, scale, state, accum = run(
         "moving_average_abs_max_scale",
-        f"moving_rate={moving_rate};is_test={is_test}",
+        _options(moving_rate=moving_rate, is_test=is_test),
         True,
         x=x,
         in_accum=in_accum,
@@ -213,7 +247,8 @@ def moving_average_abs_max_scale(
 @unified
 def fake_dequantize_max_abs(x: Tensor, scale: Tensor, max_range: float) -> Tensor:
     """Return (x * scale) / max_range."""
-    return run("fake_dequantize_max_abs", f"max_range={max_range}", False, x=x, scale=scale)[0]
+    options = _options(max_range=max_range)
+    return run("fake_dequantize_max_abs", options, False, x=x, scale=scale)[0]
 
 
 @unified
@@ -236,10 +271,8 @@ def fake_channel_wise_dequantize_max_abs(
             raise TypeError(f"{name} must be a list, got {type(value).__name__}")
     if len(scales) not in (1, 2):
         raise ValueError(f"scales must hold one or two tensors, got {len(scales)}")
-    options = (
-        f"quant_bits={','.join(map(str, quant_bits))};quant_axis={quant_axis};"
-        f"x_num_col_dims={x_num_col_dims}{_format(format)}"
-    )
+    options = _options(format, quant_axis=quant_axis, x_num_col_dims=x_num_col_dims)
+    options += "quant_bits=" + ",".join([_text("quant_bits", bits) for bits in quant_bits])
     named = {"scales[0]": scales[0], "scales[1]": scales[1] if len(scales) == 2 else None}
     return run("fake_channel_wise_dequantize_max_abs", options, False, x=x, **named)[0]
 
@@ -269,7 +302,7 @@ def quantize_linear(
     """
     y, state, accum, out_scale = run(
         "quantize_linear",
-        f"{_linear(quant_axis, qmax, round_type, only_observer, format)};is_test={is_test}",
+        _linear(quant_axis, qmax, round_type, only_observer, format) + _options(is_test=is_test),
         False,
         x=x,
         scale=scale,

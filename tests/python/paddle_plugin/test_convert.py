@@ -177,6 +177,77 @@ def test_tied_weights_and_a_weight_quanter_that_never_ran():
     assert_same(converted(x), model(x))
 
 
+def parameter(shape, size=50):
+    values = nn.initializer.Assign(size * varied(shape))
+    return paddle.create_parameter(shape, "float32", default_initializer=values)
+
+
+def one_linear(activation=None):
+    model = quantized(nn.Sequential(nn.Linear(4, 5)), activation, fqp.Quanter("int8"))
+    return model, tensor(varied((3, 4)))
+
+
+@pytest.mark.parametrize("convert", [fqp.convert, paddle_convert])
+@pytest.mark.parametrize("ran_before", [False, True])
+def test_a_replaced_weight(convert, ran_before):
+    model, x = one_linear()
+    if ran_before:
+        model(x)
+    model[0].weight = parameter([4, 5])
+    early, expected = fqp.convert(model), model(x)
+    assert_same([early(x), convert(model)(x)], [expected, expected])
+
+
+def test_a_replaced_weight_in_a_static_graph():
+    model, x = one_linear()
+    model[0].weight = parameter([4, 5])
+    paddle.jit.to_static(model.forward, full_graph=True)(x)
+    assert_same(fqp.convert(model)(x), model(x))
+
+
+def test_an_input_may_be_a_parameter():
+    model, x = one_linear(fqp.Quanter("int8:axis=in"))
+    model(parameter([3, 4]))
+    model.eval()
+    assert_same(fqp.convert(model)(x), model(x))
+
+
+def test_a_mistaken_role_is_refused():
+    model, x = one_linear()
+    model[0].weight, model[0].bias = parameter([4, 6]), parameter([6])
+    model(x)
+    with pytest.raises(ValueError, match="took the weight for an input"):
+        fqp.convert(model)
+    model = quantized(nn.Sequential(nn.Linear(4, 4)), fqp.Quanter("int8"), None)
+    model(parameter([4, 4]))
+    with pytest.raises(ValueError, match="took an input for the weight"):
+        fqp.convert(model)
+
+
+def test_float16_saturates():
+    model = alone("int4", None, tensor([60000], np.float16))
+    x = tensor([-65504, 65504, np.nan, -0.0], np.float16)
+    assert model(x)[0].item() == -65504
+    assert_same(fqp.convert(model)(x), model(x))
+
+
+def test_a_float16_weight_saturates():
+    model = quantized(nn.Sequential(nn.Linear(1, 1)), None, fqp.Quanter("int4", "running_max"))
+    layer = model.to(dtype="float16")[0]
+    layer.weight.set_value(tensor([[60000]], np.float16))
+    layer.weight_quanter(layer.weight)
+    layer.weight.set_value(tensor([[-65504]], np.float16))
+    converted = fqp.convert(model)[0]
+    assert converted.weight_quanter(converted.weight).item() == -65504
+
+
+@pytest.mark.parametrize("scheme", ["int8", "float8_e4m3fn:axis=1"])
+@pytest.mark.parametrize("observer", ["dynamic", None])
+def test_an_empty_batch(scheme, observer):
+    converted, x = fqp.convert(alone(scheme, observer, tensor([[1, 2]]))), paddle.zeros([0, 2])
+    assert_same(converted(x), x)
+
+
 def test_other_quanters_stay():
     model = train(quantized(small_network(), FakeQuanterWithAbsMaxObserver(), fqp.Quanter("int4")))
     model.eval()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import fakequant as fq
 import numpy as np
 import paddle
 import pytest
@@ -25,13 +26,15 @@ GOOD = {
 ABS_MAX, CHANNEL, AVERAGE, RANGE, SCALE, DEQUANTIZE, CHANNEL_DEQUANTIZE, LINEAR, DELINEAR = GOOD
 
 BAD = [
-    *[(name, {"x": X.astype("int32")}, TypeError, "x must be float16") for name in GOOD],
+    *[(name, {"x": X.astype("int32")}, TypeError, "x must be float16.* int32") for name in GOOD],
     (ABS_MAX, {"x": None}, TypeError, "x must be a Paddle tensor, got NoneType"),
     (ABS_MAX, {"x": np.ones(3)}, TypeError, "x must be a Paddle tensor, got ndarray"),
     (ABS_MAX, {"bit_length": 17}, ValueError, "bit_length must be from 2 to 16, got 17"),
     (ABS_MAX, {"bit_length": 2**70}, ValueError, "bit_length is out of range"),
     (ABS_MAX, {"bit_length": 7.5}, TypeError, "bit_length must be an integer, got 7.5"),
     (ABS_MAX, {"bit_length": None}, TypeError, "bit_length must be an integer, got None"),
+    (ABS_MAX, {"bit_length": "8"}, TypeError, "bit_length must be an integer, got str"),
+    (ABS_MAX, {"bit_length": "8;format=int2"}, TypeError, "bit_length must be an integer"),
     (ABS_MAX, {"round_type": 2}, ValueError, "round_type must be from 0 to 1, got 2"),
     (ABS_MAX, {"format": "fp8"}, ValueError, "float8_e4m3fn"),
     (ABS_MAX, {"format": "bfloat16"}, ValueError, "format.*65535"),
@@ -47,13 +50,18 @@ BAD = [
     (AVERAGE, {"in_scale": -ONE, "is_test": True}, ValueError, "range|scale"),
     (AVERAGE, {"in_state": None}, ValueError, "in_state must be a tensor"),
     (AVERAGE, {"in_accum": ONE.astype("float64")}, TypeError, "in_accum must be float32"),
+    (AVERAGE, {"in_accum": ONE * np.nan}, ValueError, "in_accum must be finite"),
+    (AVERAGE, {"in_state": -ONE}, ValueError, "in_state must be at least 0, got -1"),
+    (AVERAGE, {"moving_rate": "0.5"}, TypeError, "moving_rate must be a number, got str"),
     (AVERAGE, {"moving_rate": 1.5}, ValueError, "moving_rate must be from 0 to 1, got 1.5"),
     (AVERAGE, {"moving_rate": float("nan")}, ValueError, "moving_rate"),
     (AVERAGE, {"is_test": "no"}, TypeError, "is_test must be True or False"),
     (RANGE, {"window_size": -1}, ValueError, "window_size must be from 1"),
     (RANGE, {"iter": None}, ValueError, "iter must be a tensor"),
     (RANGE, {"iter": ONE}, TypeError, "iter must be int64, got float32"),
-    (RANGE, {"iter": STEP - 1}, ValueError, "iter"),
+    (RANGE, {"iter": STEP.astype("int32")}, TypeError, "iter must be int64, got int32"),
+    (RANGE, {"iter": STEP - 1}, ValueError, "iter must be at least 0, got -1"),
+    (RANGE, {"window_size": "2"}, TypeError, "window_size must be an integer, got str"),
     (RANGE, {"in_scales": ONE}, ValueError, r"in_scales must have shape \(2,\)"),
     (SCALE, {"in_accum": None}, ValueError, "in_accum must be a tensor"),
     (DEQUANTIZE, {"max_range": 0}, ValueError, "max_range must be finite and positive, got 0"),
@@ -62,6 +70,7 @@ BAD = [
     (CHANNEL_DEQUANTIZE, {"scales": []}, ValueError, "scales must hold one or two"),
     (CHANNEL_DEQUANTIZE, {"scales": [ONE]}, ValueError, r"scales\[0\] must have shape \(2,\)"),
     (CHANNEL_DEQUANTIZE, {"scales": [X[0], ONE]}, ValueError, "quant_bits must hold"),
+    (CHANNEL_DEQUANTIZE, {"quant_bits": ["8"]}, TypeError, "quant_bits must be an integer"),
     (CHANNEL_DEQUANTIZE, {"quant_bits": [1]}, ValueError, "quant_bits must be from 2 to 16"),
     (
         CHANNEL_DEQUANTIZE,
@@ -105,6 +114,24 @@ def test_a_call_that_needs_a_gradient_raises_the_same_errors():
         ops.fake_quantize_dequantize_abs_max(leaf([1]), 17)
     with pytest.raises(TypeError, match="in_scale must be float32, got int64"):
         ops.fake_quantize_dequantize_moving_average_abs_max(leaf([1]), STEP)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: fq.cast(x, "int8"),
+        lambda x: fq.fake_quantize(x, "int8"),
+        lambda x: fq.fake_quantize(x, "int8", scale=0.1),
+        lambda x: ops.fake_quantize_dequantize_abs_max(x)[0],
+    ],
+)
+def test_a_second_derivative_raises(function):
+    x = leaf([1, 2])
+    y = function(x)
+    (gradient,) = paddle.grad(y.square().sum(), x, create_graph=True)
+    assert_same(gradient, 2 * y)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (gradient.square().sum() + x.sum()).backward()
 
 
 def test_a_sparse_tensor_is_refused():

@@ -206,3 +206,10 @@ def test_converted_float8_keeps_its_bits_and_its_dead_channels():
     assert not np.array_equal(theirs[:, 4:], expected[:, 4:])
     assert not expected[:, 3].any()
     assert_same(fqp.convert(model)[0].activation_quanter(x), expected)
+
+
+def test_a_negative_scale_is_refused():
+    x, scale = tensor([127]), tensor([-2])
+    assert_same(_C_ops.fake_dequantize_max_abs(x, scale, 127.0), [-2])
+    with pytest.raises(ValueError, match="got -2"):
+        ops.fake_dequantize_max_abs(x, scale, 127)

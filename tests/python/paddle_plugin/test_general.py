@@ -232,3 +232,12 @@ def test_every_quantizing_operator_takes_any_format_that_fits_paddles_arithmetic
 def test_bfloat16_is_not_taken_for_uint16():
     y = fq.cast(tensor([2.5, -0.75], BFLOAT16), "int4")
     assert y.astype("float32").tolist() == [2, -1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("scale", [0.1, 3, 1e-40, 3e38, np.float32(0.7)])
+def test_one_number_is_not_copied_from_the_host(scale, dtype, monkeypatch):
+    values = varied((50,), dtype) * dtype(min(scale, 1))
+    x, expected = tensor(values), tensor(fq.fake_quantize(values, "int8", scale=scale))
+    monkeypatch.delattr(paddle, "to_tensor")
+    assert_same(fq.fake_quantize(x, "int8", scale=scale), expected)

@@ -75,7 +75,7 @@ def test_a_scheme_that_paddle_cannot_deploy_keeps_its_own_arithmetic(scheme):
 
 @pytest.mark.parametrize(
     ("observer", "estimator", "expected"),
-    [("moving_average", None, 0), ("moving_average", "identity", 1), ("dynamic", None, 1)],
+    [("moving_average", None, 0), ("moving_average", "Identity", 1), ("dynamic", None, 1)],
 )
 def test_estimators(observer, estimator, expected):
     layer = build("int4", observer, estimator=estimator)
@@ -194,6 +194,56 @@ def test_a_checkpoint_from_before_any_data_loads(tmp_path):
     assert_same(layer(tensor([1, 2, 4])), [1, 2, 4])
 
 
+@each_observer
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.filterwarnings("error:Skip loading")
+def test_rewinding_to_before_any_data(observer, static):
+    def fresh():
+        activation = fqp.Quanter("int4:axis=in", observer, window_size=2)
+        return quantized(small_network(), activation, fqp.Quanter("int8:axis=out"))
+
+    model, twin = fresh(), fresh()
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+    call = paddle.jit.to_static(model.forward, full_graph=True) if static else model
+    call(100 * images())
+    assert model.set_state_dict(start) == ([], [])
+    with pytest.raises(ValueError, match="has seen no data"):
+        fqp.convert(model)
+    assert_same(call(images()), twin(images()))
+    assert state_of(model) == state_of(twin)
+    assert_same(fqp.convert(model)(images()), fqp.convert(twin)(images()))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "window_size", "first"),
+    [("int8", 3, [9]), ("int8:axis=0", 3, None), ("int8:axis=0", 2, [9, 9, 9])],
+)
+def test_state_that_does_not_fit_is_skipped_whole(scheme, window_size, first):
+    source, layer = (build(scheme, "window", window_size=size) for size in (2, window_size))
+    for _ in range(2):
+        source(tensor([1, 2]))
+    if first:
+        layer(tensor(first))
+    before = state_of(layer.tracker)
+    with pytest.warns(UserWarning, match="Skip loading"):
+        missing, _ = layer.set_state_dict(source.state_dict())
+    assert sorted(missing) == sorted(f"tracker.{name}" for name in before)
+    assert state_of(layer.tracker) == before
+
+
+def test_a_state_dict_without_hooks_holds_tensors():
+    state = build("int8:axis=0").state_dict(use_hook=False)
+    assert all(isinstance(value, paddle.Tensor) for value in state.values())
+
+
+def test_channels_share_the_slots_of_a_window():
+    layer = build("int8:axis=0", "window", window_size=2)
+    # The NaN leaves the 1 in its slot, and the last update takes the slot of the 5.
+    for value, expected in (1, 1), (5, 5), (NAN, 5), (1, 1):
+        layer(tensor([value, 2]))
+        assert_same(layer.scales(), [expected, 2])
+
+
 def test_a_copy_has_its_own_state_and_weight():
     model = quantized(small_network(), fqp.Quanter("int8:axis=1"), fqp.Quanter("int8"))
     before, twin = state_of(model), copy.deepcopy(model)
@@ -287,5 +337,7 @@ def test_a_bad_first_input_leaves_the_state():
 
 
 def test_a_named_axis_needs_a_layer_that_has_it():
-    with pytest.raises(ValueError, match="axis must be an integer for the input of ReLU, got 'in'"):
+    with pytest.raises(
+        ValueError, match=r"an integer for the input of ReLU, got 'in'.*add_type_config"
+    ):
         build("int8:axis=in")(images())
