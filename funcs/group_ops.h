@@ -18,19 +18,23 @@ struct DecodeAbsMax {
   }
 };
 
+// `reach` is the largest level times the largest block scale.
+template <typename W>
+FQ_INLINE W TensorScale(W abs_max, W reach, const Given<W>& limits) {
+  return Clamp(abs_max / reach, limits.least, limits.most);
+}
+
 template <typename W>
 struct FindTensorScale {
   // The caller's if it is given, else from the key of the tensor's abs-max.
   Given<W> given;
   const Key<W>* key;
-  // The largest level times the largest block scale.
   W reach;
   W* out;
 
   FQ_INLINE void operator()(int64_t /*i*/) const {
-    *out = given.data != nullptr
-               ? *given.data
-               : Clamp(MagnitudeOfKey<W>(*key, Statistic{}) / reach, given.least, given.most);
+    *out = given.data != nullptr ? *given.data
+                                 : TensorScale(MagnitudeOfKey<W>(*key, Statistic{}), reach, given);
   }
 };
 
@@ -42,6 +46,12 @@ struct ReportEmptyGroup {
   FQ_INLINE void operator()(int64_t i) const { ReportGroup(plan, i, SolveGroup(plan, i, 0, 0)); }
 };
 
+// A moving average is the ratio of two such sums: of its values, and of ones.
+template <typename W>
+FQ_INLINE W DecayAndAdd(W sum, W value, W rate) {
+  return Min(rate * sum + value, W{Ieee<W>::kMax});
+}
+
 template <typename W>
 struct UpdateMovingAverage {
   const W *abs_max, *last_accum, *last_state, *last_range;
@@ -50,9 +60,8 @@ struct UpdateMovingAverage {
 
   FQ_INLINE void operator()(int64_t i) const {
     const bool updates = !IsNan(abs_max[i]);
-    const W accum =
-        updates ? Min(rate * last_accum[i] + abs_max[i], W{Ieee<W>::kMax}) : last_accum[i];
-    const W state = updates ? rate * last_state[i] + 1 : last_state[i];
+    const W accum = updates ? DecayAndAdd(last_accum[i], abs_max[i], rate) : last_accum[i];
+    const W state = updates ? DecayAndAdd(last_state[i], W{1}, rate) : last_state[i];
     next_range[i] = !updates && last_range != nullptr ? last_range[i]
                     : state == 0                      ? 0
                                                       : accum / state;

@@ -4,6 +4,7 @@
 // context in FAKEQUANT_INSTANTIATE, inside namespace fakequant.
 
 #include "funcs/functor_bodies.h"
+#include "funcs/observer_bodies.h"
 #include "funcs/paddle_functor_bodies.h"
 
 #define FAKEQUANT_INSTANTIATE_DTYPE(Context, T)                   \
@@ -17,6 +18,7 @@
   template struct ChannelClipFakeQuantDequantFunctor<Context, T>; \
   template struct AbsMaxFakeQuantFunctor<Context, T>;             \
   template struct DequantizeLevelsFunctor<Context, T>;            \
+  template struct internal::ObserveFunctor<Context, T>;           \
   template struct CastFunctor<Context, T>;                        \
   template struct FakeQuantizeFunctor<Context, T>;                \
   template struct ClippedGradientFunctor<Context, T>;             \
@@ -24,6 +26,7 @@
   template struct DequantizeFunctor<Context, T>
 
 #define FAKEQUANT_INSTANTIATE(Context)            \
+  template struct internal::FoldFunctor<Context>; \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, float16);  \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, bfloat16); \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, float);    \

@@ -3,62 +3,47 @@
 #include <variant>
 
 #include "core/text.h"
-#include "fakequant/paddle_functors.h"
-#include "kernels/paddle_arguments.h"
 
 namespace fakequant::kernels {
+namespace {
 
-void MeasureAbsMax(const Device& device, const Buffer& x, std::optional<int> axis,
-                   const Buffer& abs_max) {
-  const int64_t channels = axis ? ChannelCount("axis", *axis, x.shape) : 1;
-  Dispatch(device, "x", x.dtype, [&](const auto& context, auto tag) {
-    using T = decltype(tag);
-    FindAbsMax(context, View<const T>("x", x), axis,
-               Row<ScaleType<T>>("abs_max", abs_max, channels), kNanIfNone);
+internal::ObserverState Views(const StateBuffers& state) {
+  return {View<float>("range", state.range), View<float>("count", state.count),
+          View<float>("history", state.history), View<float>("pending", state.pending)};
+}
+
+}  // namespace
+
+Observer ParseObserver(std::string_view name) {
+  static const std::vector<std::string> names = {"moving_average", "running_max", "window",
+                                                 "learned"};
+  return static_cast<Observer>(internal::IndexOfName("observer", name, names));
+}
+
+ObserverMode ParseObserverMode(std::string_view name) {
+  static const std::vector<std::string> names = {"store", "defer", "evaluate"};
+  return static_cast<ObserverMode>(internal::IndexOfName("mode", name, names));
+}
+
+void Observe(const Device& device, const Buffer& x, const Scheme& scheme, Observer observer,
+             ObserverMode mode, const StateBuffers& state, const Buffer& first,
+             const Buffer& zero_point) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    using S = ScaleType<T>;
+    const TensorView<S> scales = View<S>("scales", first);
+    Call<internal::ObserveFunctor, T>(
+        context, View<const T>("x", x), scheme, observer, mode, Views(state),
+        Scales<S>{scales, scales, View<S>("zero_point", zero_point), scales});
   });
 }
 
-void Observe(const Device& device, const Buffer& abs_max, Observer observer, double moving_rate,
-             const std::optional<Buffer>& steps, const ObserverState& state) {
-  const int64_t channels = ElementCount(state.range.shape);
-  if (ElementCount(abs_max.shape) != channels) {
-    internal::Fail("x must have the ", channels, " channels that the observer has seen, got ",
-                   ElementCount(abs_max.shape));
-  }
-  const auto latest = Row<const float>("abs_max", abs_max, channels);
-  const auto range = Row<float>("range", state.range, channels);
-  const auto count = Row<float>("count", state.count, channels);
-  const auto history = View<float>("history", state.history);
-  if (history.shape.size() != 2 || history.shape[0] < 1 || history.shape[1] != channels) {
-    internal::Fail("history must have one or more rows of ", channels, " channels, got shape ",
-                   internal::ShapeText(history.shape));
-  }
-  const TensorView<float> first_row(history.data, {channels});
-
+void Fold(const Device& device, const Buffer& extremes, Observer observer,
+          const StateBuffers& state) {
   std::visit(
       [&](const auto& context) {
-        if (observer == Observer::kMovingAverage) {
-          Call<FindMovingAverageAbsMaxFunctor, float>(
-              context, latest, MovingAverage<const float>{first_row, count, range}, moving_rate,
-              MovingAverage<float>{first_row, count, range});
-          return;
-        }
-        const ScratchRow<float> unused(context, channels);
-        RangeWindow<const float> last{history, range};
-        RangeWindow<float> next{history, range};
-        if (observer == Observer::kRunningMax) {
-          // With no earlier window, nothing ever leaves it.
-          last.window.reset();
-          next.window.emplace(unused.view.data, Shape{1, channels});
-        }
-        Call<FindRangeAbsMaxFunctor, float>(context, latest, last,
-                                            Row<const int64_t>("steps", steps, 1), next);
-        // An average at rate 0 sets `count` to 1 wherever there was a finite value. Its sum starts
-        // from `range` only because that is known to be finite.
-        const ScratchRow<float> mean(context, channels);
-        Call<FindMovingAverageAbsMaxFunctor, float>(
-            context, latest, MovingAverage<const float>{range, count, range}, 0.0,
-            MovingAverage<float>{unused.view, count, mean.view});
+        internal::FoldFunctor<std::decay_t<decltype(context)>>()(
+            context, View<const float>("extremes", extremes), observer, Views(state));
       },
       device);
 }

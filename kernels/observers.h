@@ -1,34 +1,31 @@
 #pragma once
 
-// The two steps of a layer's observer: measure a batch, then fold the result into the state.
+// A layer's observer, as every framework calls it: see funcs/observer.h.
 
-#include <optional>
+#include <string_view>
 
-#include "kernels/buffer.h"
+#include "funcs/observer.h"
+#include "kernels/general.h"
 
 namespace fakequant::kernels {
 
-enum class Observer { kMovingAverage, kRunningMax, kWindow };
+using internal::Observer;
+using internal::ObserverMode;
 
-// Float32, and all zeros before the first batch. C is the number of channels, or 1.
-struct ObserverState {
-  // Shape {C}.
-  Buffer range;
-  // Shape {C}. Positive once the channel has seen a finite value.
-  Buffer count;
-  // The weighted sum of a moving average, shape {1, C}, or the window, shape {window_size, C}.
-  // A running maximum ignores it.
-  Buffer history;
+FAKEQUANT_API Observer ParseObserver(std::string_view name);
+FAKEQUANT_API ObserverMode ParseObserverMode(std::string_view name);
+
+struct StateBuffers {
+  Buffer range, count, history, pending;
 };
 
-// `abs_max` has shape {C}, and receives NaN where there is no finite value.
-FAKEQUANT_API void MeasureAbsMax(const Device& device, const Buffer& x, std::optional<int> axis,
-                                 const Buffer& abs_max);
+// `first` receives the range, the scale or the tensor's scale, whichever the scheme is given.
+// `zero_point` counts only if the scheme is asymmetric.
+FAKEQUANT_API void Observe(const Device& device, const Buffer& x, const Scheme& scheme,
+                           Observer observer, ObserverMode mode, const StateBuffers& state,
+                           const Buffer& first, const Buffer& zero_point);
 
-// Updates `state` in place, except where abs_max is NaN. `steps` is an int64 count of the earlier
-// updates, which the caller advances.
-FAKEQUANT_API void Observe(const Device& device, const Buffer& abs_max, Observer observer,
-                           double moving_rate, const std::optional<Buffer>& steps,
-                           const ObserverState& state);
+FAKEQUANT_API void Fold(const Device& device, const Buffer& extremes, Observer observer,
+                        const StateBuffers& state);
 
 }  // namespace fakequant::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the Paddle operators and the observers share: named checks, and scratch for one call.
+// What the Paddle operators share: named checks, and scratch for one call.
 
 #include <cstdint>
 #include <limits>

@@ -63,16 +63,18 @@ void Dequantize(Invocation& call) {
                       call.output(0));
 }
 
-void AbsMax(Invocation& call) {
-  kernels::MeasureAbsMax(call.device(), call.input(0), call.options().quant_axis, call.output(0));
+kernels::StateBuffers State(const Invocation& call) {
+  return {call.input(1), call.input(2), call.input(3), call.input(4)};
 }
 
 void Observe(Invocation& call) {
-  kernels::Observe(call.device(), call.input(0), call.options().observer,
-                   call.options().moving_rate, call.optional_input(4),
-                   {call.input(1), call.input(2), call.input(3)});
-  // A backward pass needs this call's range, and the next call overwrites the state.
-  call.Copy(1, 0);
+  const Options& options = call.options();
+  kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, options.mode,
+                   State(call), call.output(0), call.output(1));
+}
+
+void Fold(Invocation& call) {
+  kernels::Fold(call.device(), call.input(0), call.options().observer, State(call));
 }
 
 }  // namespace
@@ -101,18 +103,23 @@ std::vector<Operator> GeneralOperators() {
        {"codes", "scale", "range", "zero_point", "tensor_scale"},
        {{"out", Layout::kValues}},
        Dequantize},
-      {"abs_max", {"x"}, {{"abs_max", Layout::kRanges}}, AbsMax},
       {"observe",
-       {"abs_max", "range", "count", "history", "steps"},
-       {out},
+       {"x", "range", "count", "history", "pending"},
+       {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
        Observe,
        std::nullopt,
-       /*updated_inputs=*/3},
+       /*updated_inputs=*/4},
   };
 }
 
 std::vector<Operator> EagerOnlyOperators() {
   return {
+      {"fold",
+       {"extremes", "range", "count", "history", "pending"},
+       {},
+       Fold,
+       std::nullopt,
+       /*updated_inputs=*/4},
       {"cast_into", {"x", "out", "seed"}, {}, Cast<true>, std::nullopt, /*updated_inputs=*/1},
       {"fake_quantize_into",
        {"x", "out", "scale", "range", "zero_point", "tensor_scale", "seed"},

@@ -43,6 +43,8 @@ Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
       return {options.is_test ? 0 : std::max<int64_t>(options.window_size, 0)};
     case Layout::kScale:
       return ScaleShape(scheme, input);
+    case Layout::kObserved:
+      return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : ScaleShape(scheme, input);
     case Layout::kZeroPoint:
       return scheme.symmetric ? Shape{0} : ScaleShape(scheme, input);
     case Layout::kTensorScale:

@@ -89,9 +89,8 @@ const std::unordered_map<std::string_view, Setter>& Setters() {
          o.dtype = f.AsEnum<DType>({"float16", "bfloat16", "float32", "float64"});
        }},
       {"observer",
-       [](const Field& f, Options& o) {
-         o.observer = f.AsEnum<kernels::Observer>({"moving_average", "running_max", "window"});
-       }},
+       [](const Field& f, Options& o) { o.observer = kernels::ParseObserver(f.value); }},
+      {"mode", [](const Field& f, Options& o) { o.mode = kernels::ParseObserverMode(f.value); }},
   };
   return setters;
 }

@@ -21,6 +21,7 @@ struct Options : kernels::PaddleAttributes {
   // Of the values that `dequantize` returns.
   kernels::DType dtype = kernels::DType::kFloat32;
   kernels::Observer observer = kernels::Observer::kMovingAverage;
+  kernels::ObserverMode mode = kernels::ObserverMode::kStore;
 };
 
 // Remembers recent results, since a training step sends the same few strings again and again.

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "kernels/general.h"
+#include "kernels/observers.h"
 
 namespace fakequant::python {
 namespace {
@@ -23,6 +24,8 @@ using Output = nb::ndarray<nb::c_contig>;
 template <typename Array>
 using ScaleArrays = std::tuple<std::optional<Array>, std::optional<Array>, std::optional<Array>,
                                std::optional<Array>>;
+// The range, count, history and pending extremes.
+using StateArrays = std::tuple<Output, Output, Output, Output>;
 // The seed, or a tensor of one; the offset; the number of random bits.
 using Random = std::tuple<uint64_t, std::optional<Input>, uint64_t, int>;
 // For GPU tensors: the stream, and allocate(bytes), which gives (owner, address).
@@ -77,6 +80,12 @@ class Place {
     const auto& [scale, range, zero_point, tensor_scale] = arrays;
     return {optional("scale", scale), optional("range", range), optional("zero_point", zero_point),
             optional("tensor_scale", tensor_scale)};
+  }
+
+  kernels::StateBuffers State(const StateArrays& arrays) const {
+    const auto& [range, count, history, pending] = arrays;
+    return {Plain("range", range), Plain("count", count), Plain("history", history),
+            Plain("pending", pending)};
   }
 
   Randomness Draws(const Random& random) const {
@@ -163,6 +172,22 @@ void Dequantize(const Input& codes, const Scheme& scheme, const ScaleArrays<Inpu
                 at.Scales(scales), at.Values("out", out));
 }
 
+void Observe(const Input& x, const Scheme& scheme, std::string_view observer, std::string_view mode,
+             const StateArrays& state, const Output& first, const Output& zero_point,
+             const Queue& queue) {
+  const Place at(x);
+  RunWithoutGil(kernels::Observe, at.Device(queue), at.Values("x", x), scheme,
+                kernels::ParseObserver(observer), kernels::ParseObserverMode(mode), at.State(state),
+                at.Plain("scales", first), at.Plain("zero_point", zero_point));
+}
+
+void Fold(const Input& extremes, std::string_view observer, const StateArrays& state,
+          const Queue& queue) {
+  const Place at(extremes);
+  RunWithoutGil(kernels::Fold, at.Device(queue), at.Plain("extremes", extremes),
+                kernels::ParseObserver(observer), at.State(state));
+}
+
 // A conversion would be a hidden copy, and for an output a lost result.
 template <typename... Arguments, size_t... kIndex>
 void DefineExact(nb::module_& module, const char* name, void (*function)(Arguments...),
@@ -184,6 +209,8 @@ void BindOperators(nb::module_& module) {
   Define(module, "clipped_gradient", ClippedGradient);
   Define(module, "quantize", Quantize);
   Define(module, "dequantize", Dequantize);
+  Define(module, "observe", Observe);
+  Define(module, "fold", Fold);
 }
 
 }  // namespace fakequant::python

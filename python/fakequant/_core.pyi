@@ -85,3 +85,15 @@ def quantize(
 def dequantize(
     codes: _Array, scheme: Scheme, scales: _Scales, out: _Array, queue: _Queue, /
 ) -> None: ...
+def observe(
+    x: _Array,
+    scheme: Scheme,
+    observer: str,
+    mode: str,
+    state: tuple[_Array, ...],
+    first: _Array,
+    zero_point: _Array,
+    queue: _Queue,
+    /,
+) -> None: ...
+def fold(extremes: _Array, observer: str, state: tuple[_Array, ...], queue: _Queue, /) -> None: ...
