@@ -8,15 +8,15 @@
 namespace fakequant {
 namespace FAKEQUANT_BACKEND {
 
-// Runs a scheme's job, after finding the tensor's scale if it has two levels.
+// Finds the tensor's scale, if the scheme has two levels. The result must outlive the job.
 template <typename T, typename Context, typename W = ScaleType<T>>
-void RunScheme(const Context& context, Job<W>& job, const T* x, const Scheme& scheme,
-               W* used_tensor_scale = nullptr) {
+ScratchArray<W> SettleTensorScale(const Context& context, Job<W>& job, const T* x,
+                                  const Scheme& scheme, W* used_tensor_scale = nullptr) {
   ScalePlan<W>& plan = job.plan;
   const bool given = plan.tensor_scale.data != nullptr;
   const bool computed =
       scheme.scale_format == ScaleFormat::kE4m3 && !given && plan.scale.data == nullptr;
-  const ScratchArray<W> scratch(context, computed && used_tensor_scale == nullptr ? 1 : 0);
+  ScratchArray<W> scratch(context, computed && used_tensor_scale == nullptr ? 1 : 0);
   if (computed || (given && used_tensor_scale != nullptr)) {
     ScratchArray<Key<W>> key;
     if (computed) key = FindKeys(context, x, TileChannels({job.tiling.size}, std::nullopt));
@@ -25,7 +25,29 @@ void RunScheme(const Context& context, Job<W>& job, const T* x, const Scheme& sc
             FindTensorScale<W>{plan.tensor_scale, key.data(), plan.high * plan.grid.high, out});
     plan.tensor_scale.data = out;
   }
+  return scratch;
+}
+
+template <typename T, typename Context, typename W = ScaleType<T>>
+void RunScheme(const Context& context, Job<W>& job, const T* x, const Scheme& scheme,
+               W* used_tensor_scale = nullptr) {
+  const ScratchArray<W> tensor_scale =
+      SettleTensorScale(context, job, x, scheme, used_tensor_scale);
   Run<T>(context, job);
+}
+
+template <typename T, typename Context, typename W = ScaleType<T>>
+Job<W> GradientJob(const Context& context, const TensorView<const T>& x,
+                   const TensorView<const T>& out_grad, const Scheme& scheme,
+                   const QuantizeOptions<W>& options, const TensorView<T>& x_grad) {
+  auto job = Planner<W>::FakeQuantize({x.shape, kPrecision<T>}, scheme, options);
+  CheckShape("out_grad", out_grad.shape, x.shape);
+  const int64_t bytes = x.size() * int64_t{sizeof(T)};
+  CheckApart("out_grad", out_grad.data, bytes, x_grad.data, bytes);
+  job.recipe.path.output = Output::kGradient;
+  job.out_grad = out_grad.data;
+  Attach<T>(context, job, x, x_grad);
+  return job;
 }
 
 }  // namespace FAKEQUANT_BACKEND
@@ -62,13 +84,7 @@ void ClippedGradientFunctor<Context, T>::operator()(const Context& context,
                                                     const TensorView<T>& x_grad) const {
   using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
   const DefaultFloatEnvironment environment;
-  auto job = Planner<ScaleType<T>>::FakeQuantize({x.shape, kPrecision<T>}, scheme, options);
-  CheckShape("out_grad", out_grad.shape, x.shape);
-  const int64_t bytes = x.size() * int64_t{sizeof(T)};
-  CheckApart("out_grad", out_grad.data, bytes, x_grad.data, bytes);
-  job.recipe.path.output = Output::kGradient;
-  job.out_grad = out_grad.data;
-  Attach<T>(context, job, x, x_grad);
+  auto job = GradientJob(context, x, out_grad, scheme, options, x_grad);
   RunScheme(context, job, x.data, scheme);
 }
 

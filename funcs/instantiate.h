@@ -4,6 +4,7 @@
 // context in FAKEQUANT_INSTANTIATE, inside namespace fakequant.
 
 #include "funcs/functor_bodies.h"
+#include "funcs/learned_bodies.h"
 #include "funcs/observer_bodies.h"
 #include "funcs/paddle_functor_bodies.h"
 
@@ -22,6 +23,7 @@
   template struct CastFunctor<Context, T>;                        \
   template struct FakeQuantizeFunctor<Context, T>;                \
   template struct ClippedGradientFunctor<Context, T>;             \
+  template struct LearnedGradientFunctor<Context, T>;             \
   template struct QuantizeFunctor<Context, T>;                    \
   template struct DequantizeFunctor<Context, T>
 

@@ -130,6 +130,7 @@ struct Recipe {
   W max_level;
   // The largest finite value of the output's dtype.
   W limit;
+  bool keeps_non_finite;
   Coding<W> coding;
 };
 

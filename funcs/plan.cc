@@ -187,6 +187,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   Job<W> job = BaseJob(TileScheme(x.shape, scheme), MakeGrid<W>(scheme.format, scheme.rounding),
                        x.dtype, options.random);
   if (!scheme.symmetric) job.recipe.path.bounds = Bounds::kShifted;
+  job.recipe.keeps_non_finite = options.keep_non_finite;
 
   ScalePlan<W>& plan = job.plan;
   const Shape shape = scheme.ScaleShape(x.shape);
@@ -215,6 +216,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
 template <typename W>
 Job<W> Planner<W>::Quantize(const Operand& x, const Scheme& scheme,
                             const QuantizeOptions<W>& options, const Scales<W>& used) {
+  if (options.keep_non_finite) Fail("keep_non_finite is for values; codes cannot keep them");
   Job<W> job = FakeQuantize(x, scheme, options);
   job.recipe.path.output = Output::kCode;
   job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
@@ -239,6 +241,23 @@ Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
   job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
   job.plan.scale.least = Ieee<W>::kLeast;
   return job;
+}
+
+template <typename W>
+Sums<W> Planner<W>::Gradients(const Shape& x, const Scheme& scheme, const Scales<const W>& given,
+                              const Scales<W>& gradients) {
+  if (!given.scale && !given.range) Fail("a learned gradient needs a given scale or range");
+  if (gradients.tensor_scale) Fail("tensor_scale has no gradient");
+  if ((gradients.scale && !given.scale) || (gradients.range && !given.range) ||
+      (gradients.zero_point && !given.zero_point)) {
+    Fail("only a scale, range or zero_point that is given has a gradient");
+  }
+  const Shape shape = scheme.ScaleShape(x);
+  return {given.scale ? Require("the gradient of scale", gradients.scale, shape, scheme)
+                      : Require("the gradient of range", gradients.range, shape, scheme),
+          gradients.zero_point
+              ? Require("the gradient of zero_point", gradients.zero_point, shape, scheme)
+              : nullptr};
 }
 
 template <typename W>

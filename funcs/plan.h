@@ -9,6 +9,7 @@
 #include "fakequant/paddle_functors.h"
 #include "funcs/grid.h"
 #include "funcs/job.h"
+#include "funcs/sum_order.h"
 
 namespace fakequant::internal {
 
@@ -28,6 +29,10 @@ struct Planner {
   static Job<W> Quantize(const Operand& x, const Scheme& scheme, const QuantizeOptions<W>& options,
                          const Scales<W>& used);
   static Job<W> Dequantize(const Operand& out, const Scheme& scheme, const Scales<const W>& scales);
+
+  // Where the gradients of the `given` scales go.
+  static Sums<W> Gradients(const Shape& x, const Scheme& scheme, const Scales<const W>& given,
+                           const Scales<W>& gradients);
 
   // With no `range`, the abs-max.
   static Job<W> Levels(const Operand& x, const OptionalView<const W>& range,

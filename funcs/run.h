@@ -7,10 +7,12 @@
 //       Writes every group's keys. `low_keys` counts only if the statistic is two-sided.
 //   Map<T>(context, job)
 //       Reduces x if the plan asks for it, solves each group, reports it and transforms x.
+//   Learn<T>(context, learned)
+//       Writes the gradient of x and every partial sum: see funcs/sum_order.h.
 //   ForEach(context, count, op)
 //       Calls op(i) on the device for each i below `count`.
 //
-// None of the three is given an empty tensor or a count of 0.
+// None of them is given an empty tensor or a count of 0.
 
 #include <type_traits>
 

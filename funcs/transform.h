@@ -96,8 +96,10 @@ FQ_INLINE V PaddleValue(V level, V range, const AnyPath& path, const Recipe<Scal
 }
 
 // Whether a rounded value lies outside the format. NaN does not.
-template <typename V>
-FQ_INLINE auto IsOutside(V rounded, V zero_point, const Grid<ScalarOf<V>>& grid) {
+template <typename V, typename AnyPath>
+FQ_INLINE auto IsOutside(V rounded, const AnyPath& path, const Step<V>& step,
+                         const Grid<ScalarOf<V>>& grid) {
+  const V zero_point = path.bounds == Bounds::kShifted ? step.zero_point : Splat<V>(0);
   return Max(grid.low - zero_point - rounded, rounded - (grid.high - zero_point)) > 0;
 }
 
@@ -131,9 +133,7 @@ FQ_INLINE void TransformAlong(const AnyPath& path, const Job<ScalarOf<V>>& job,
     V gradients[N];
     access.Load(job.out_grad, gradients);
     FQ_EACH(i, N) {
-      const V zero = Splat<V>(0);
-      const V zero_point = path.bounds == Bounds::kShifted ? step(i).zero_point : zero;
-      values[i] = IsOutside(values[i], zero_point, recipe.grid) ? zero : gradients[i];
+      values[i] = IsOutside(values[i], path, step(i), recipe.grid) ? Splat<V>(0) : gradients[i];
     }
   } else if (kFull && path.output == Output::kCode) {
     BitsOf<V> codes[N];
@@ -143,6 +143,13 @@ FQ_INLINE void TransformAlong(const AnyPath& path, const Job<ScalarOf<V>>& job,
     }
     access.StoreCodes(job.out, recipe.coding.bytes, codes);
     return;
+  }
+  const bool gives_values = path.output == Output::kValue || path.output == Output::kPaddleValue;
+  if (gives_values && __builtin_expect(recipe.keeps_non_finite, 0)) {
+    // Read again, so that no other job has to hold x in registers.
+    V inputs[N];
+    access.Load(job.x, inputs);
+    FQ_EACH(i, N) values[i] = Abs(inputs[i]) <= IeeeOf<V>::kMax ? values[i] : inputs[i];
   }
   access.Store(job.out, values);
 }

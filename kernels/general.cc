@@ -10,8 +10,9 @@ Scales<S> Views(const ScaleBuffers& buffers) {
 }
 
 template <typename T>
-QuantizeOptions<ScaleType<T>> Options(const ScaleBuffers& given, const Randomness& random) {
-  return {Views<const ScaleType<T>>(given), random};
+QuantizeOptions<ScaleType<T>> Options(const ScaleBuffers& given, const Randomness& random,
+                                      bool keep_non_finite = false) {
+  return {Views<const ScaleType<T>>(given), random, keep_non_finite};
 }
 
 TensorView<void> CodeView(const Buffer& codes, const Format& format) {
@@ -47,11 +48,12 @@ void Cast(const Device& device, const Buffer& x, const Format& format, const Cas
 }
 
 void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
-                  const ScaleBuffers& given, const Randomness& random, const Buffer& out) {
+                  const ScaleBuffers& given, const Randomness& random, bool keep_non_finite,
+                  const Buffer& out) {
   Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
     using T = decltype(type);
-    Call<FakeQuantizeFunctor, T>(context, View<const T>("x", x), scheme, Options<T>(given, random),
-                                 View<T>("out", out));
+    Call<FakeQuantizeFunctor, T>(context, View<const T>("x", x), scheme,
+                                 Options<T>(given, random, keep_non_finite), View<T>("out", out));
   });
 }
 
@@ -63,6 +65,18 @@ void ClippedGradient(const Device& device, const Buffer& x, const Buffer& out_gr
     Call<ClippedGradientFunctor, T>(context, View<const T>("x", x),
                                     View<const T>("out_grad", out_grad), scheme,
                                     Options<T>(given, random), View<T>("x_grad", x_grad));
+  });
+}
+
+void LearnedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
+                     const Scheme& scheme, const ScaleBuffers& given, const Randomness& random,
+                     Estimator estimator, const Buffer& x_grad, const ScaleBuffers& scale_grads) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<LearnedGradientFunctor, T>(context, View<const T>("x", x),
+                                    View<const T>("out_grad", out_grad), scheme,
+                                    Options<T>(given, random), estimator, View<T>("x_grad", x_grad),
+                                    Views<ScaleType<T>>(scale_grads));
   });
 }
 

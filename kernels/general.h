@@ -22,11 +22,16 @@ FAKEQUANT_API void Cast(const Device& device, const Buffer& x, const Format& for
 
 FAKEQUANT_API void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
                                 const ScaleBuffers& given, const Randomness& random,
-                                const Buffer& out);
+                                bool keep_non_finite, const Buffer& out);
 
 FAKEQUANT_API void ClippedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
                                    const Scheme& scheme, const ScaleBuffers& given,
                                    const Randomness& random, const Buffer& x_grad);
+
+FAKEQUANT_API void LearnedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
+                                   const Scheme& scheme, const ScaleBuffers& given,
+                                   const Randomness& random, Estimator estimator,
+                                   const Buffer& x_grad, const ScaleBuffers& scale_grads);
 
 FAKEQUANT_API void Quantize(const Device& device, const Buffer& x, const Scheme& scheme,
                             const ScaleBuffers& given, const Randomness& random,

@@ -75,6 +75,9 @@ struct ColumnSteps {
   }
 };
 
+// The shift for a span that lies within one run.
+constexpr int kOneRun = 63;
+
 // Runs of 2^shift columns, each a whole number of packets, from entry `first` on.
 template <typename W>
 struct RunSteps {

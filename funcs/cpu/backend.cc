@@ -22,9 +22,9 @@ PanelKernels<T> KernelsFor([[maybe_unused]] const CPUContext& context) {
 }
 
 // They are too large for the stacks that some runtimes give their threads.
-template <typename W>
-Tables<W>& ThreadTables() {
-  thread_local const auto tables = std::make_unique<Tables<W>>();
+template <typename W, template <typename> class Kind = Tables>
+Kind<W>& ThreadTables() {
+  thread_local const auto tables = std::make_unique<Kind<W>>();
   return *tables;
 }
 
@@ -72,6 +72,25 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
                   two_passes ? low + panel.first_group : tables.low,
                   fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr, tables);
     kernels.map(job, panel, fused, tables);
+  });
+}
+
+template <typename T, typename W = ScaleType<T>>
+void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
+  const PanelKernels<T> kernels = KernelsFor<T>(context);
+  const Tiling& tiling = learned.job.tiling;
+  const SumOrder& order = learned.order;
+  // No panel visits the empty chunks of a short region.
+  for (W* const partials : {learned.partials.scale, learned.partials.zero_point}) {
+    if (partials != nullptr && order.chunks > 1) std::fill_n(partials, order.partials.size, 0);
+  }
+  Schedule(tiling, order).ForEachPanel(/*backward=*/false, [&](const Panel& panel) {
+    Tables<W>& tables = ThreadTables<W>();
+    // The steps repeat for joined rows, even in a last chunk that is too short to suggest it.
+    Panel steps = panel;
+    steps.rows = order.down && order.width > tiling.cols ? tiling.tile_rows : 1;
+    kernels.solve(learned.job.plan, steps, nullptr, nullptr, nullptr, tables);
+    kernels.learn(learned, panel, tables, ThreadTables<W, LaneTables>());
   });
 }
 

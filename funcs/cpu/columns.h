@@ -17,13 +17,12 @@ struct WideRows {
 };
 
 FQ_INLINE WideRows Widen(const Panel& panel) {
-  // A multiple of every packet size.
-  constexpr int64_t kJoined = 32;
+  static_assert(kJoinedRows % kLanes<float> == 0 && kNarrowRow * kJoinedRows <= kPanelWidth / 2);
   const bool joins =
-      panel.cols == panel.stride && panel.cols * kJoined <= kPanelWidth / 2 && panel.rows > kJoined;
+      panel.cols == panel.stride && panel.cols <= kNarrowRow && panel.rows > kJoinedRows;
   if (!joins) return {panel.rows, panel.cols, panel.stride, 0};
-  const int64_t cols = panel.cols * kJoined;
-  return {panel.rows / kJoined, cols, cols, panel.rows % kJoined * panel.cols};
+  const int64_t cols = panel.cols * kJoinedRows;
+  return {panel.rows / kJoinedRows, cols, cols, panel.rows % kJoinedRows * panel.cols};
 }
 
 template <typename W>

@@ -51,4 +51,15 @@ FQ_INLINE void VisitHotPath(const Path& path, bool may_overflow, const Visit& vi
   VisitIf<kDivide, Bounds::kShifted, Output::kValue, kInteger>(path, visit);
 }
 
+// The same, for the gradient of a learned scale.
+template <typename Visit>
+FQ_INLINE void VisitLearnedPath(const Path& path, const Visit& visit) {
+  constexpr auto kInteger = Rounder::kEvenInteger;
+  constexpr auto kFloat = Rounder::kEvenNarrowFloat;
+  constexpr auto kGradient = Output::kGradient;
+  VisitIf<Scaling::kDivide, Bounds::kSaturate, kGradient, kInteger, kFloat>(path, visit);
+  VisitIf<Scaling::kMultiply, Bounds::kSaturate, kGradient, kInteger, kFloat>(path, visit);
+  VisitIf<Scaling::kDivide, Bounds::kShifted, kGradient, kInteger>(path, visit);
+}
+
 }  // namespace fakequant::FAKEQUANT_BACKEND

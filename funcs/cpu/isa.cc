@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with FAKEQUANT_BACKEND as its namespace. Keep containers
 // and other inline library code out: the linker would share it with older processors.
 
+#include "funcs/cpu/learn_panel.h"
 #include "funcs/cpu/map_panel.h"
 #include "funcs/cpu/reduce_panel.h"
 #include "funcs/cpu/solve_panel.h"
@@ -9,7 +10,7 @@ namespace fakequant::FAKEQUANT_BACKEND {
 
 template <typename T>
 PanelKernels<T> Kernels() {
-  return {ReducePanel<T>, SolvePanel<ScaleType<T>>, MapPanel<T>};
+  return {ReducePanel<T>, SolvePanel<ScaleType<T>>, MapPanel<T>, LearnPanel<T>};
 }
 
 template PanelKernels<float16> Kernels();

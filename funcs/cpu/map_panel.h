@@ -27,6 +27,20 @@ FQ_INLINE void PrefetchFor(const Span& span, int64_t col) {
   Prefetch<kBytes>(span.output_ahead + (span.start + col) * sizeof(T));
 }
 
+// Calls visit(span), in parts that have their draws if the job is stochastic.
+template <typename W, typename Visit>
+FQ_INLINE void WithDraws(const Job<W>& job, Span span, const Visit& visit) {
+  Draws batch;
+  span.draws = reinterpret_cast<const uint32_t*>(batch.pairs);
+  if (!IsStochastic(job)) return visit(span);
+  for (const int64_t end = span.end; span.begin < end; span.begin = span.end) {
+    span.end = end - span.begin < kDrawBatch ? end : span.begin + kDrawBatch;
+    span.draws = Draw(SeedOf(job.random), job.random.offset + span.start + span.begin,
+                      span.end - span.begin, batch);
+    visit(span);
+  }
+}
+
 // Any job, and any length.
 template <typename T, typename Steps>
 __attribute__((noinline)) void MapAnySpan(const Job<ScaleType<T>>& __restrict job, const Span& span,
@@ -76,16 +90,8 @@ class SpanMapper {
     }
   }
 
-  FQ_INLINE void operator()(Span span, const Steps& steps) const {
-    Draws batch;
-    span.draws = reinterpret_cast<const uint32_t*>(batch.pairs);
-    if (!IsStochastic(job_)) return map_(job_, span, steps);
-    for (const int64_t end = span.end; span.begin < end; span.begin = span.end) {
-      span.end = end - span.begin < kDrawBatch ? end : span.begin + kDrawBatch;
-      span.draws = Draw(SeedOf(job_.random), job_.random.offset + span.start + span.begin,
-                        span.end - span.begin, batch);
-      map_(job_, span, steps);
-    }
+  FQ_INLINE void operator()(const Span& whole, const Steps& steps) const {
+    WithDraws(job_, whole, [&](const Span& span) { map_(job_, span, steps); });
   }
 
  private:
@@ -116,7 +122,6 @@ void MapPanel(const Job<ScaleType<T>>& job, const Panel& panel, bool reduced,
     if (wide.rest > 0) map(span(wide.rows, 0, wide.rest), {tables});
     return;
   }
-  constexpr int kOneRun = 63;
   const SpanMapper<T, RunSteps<W>> map(job, tables.may_overflow);
   const bool whole_packets = panel.run >= kLanes<W> && (panel.run & (panel.run - 1)) == 0;
   for (int64_t row = 0; row < panel.rows; ++row) {

@@ -218,6 +218,13 @@ FQ_INLINE Keys LargerOfPairs(Keys a, Keys b, std::index_sequence<kIndex...> /*la
   return even < odd ? odd : even;
 }
 
+// The sum of each pair of neighbouring lanes: a's pairs, then b's.
+template <typename V, size_t... kIndex>
+FQ_INLINE V SumOfPairs(V a, V b, std::index_sequence<kIndex...> /*lanes*/) {
+  return BitCast<V>(Shuffle<2 * kIndex...>(ToBits(a), ToBits(b))) +
+         BitCast<V>(Shuffle<2 * kIndex + 1 ...>(ToBits(a), ToBits(b)));
+}
+
 using WidePacket = Vector<uint64_t, kLanes<double>>;
 
 // a[0], b[0], a[1], b[1], ...

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "funcs/job.h"
+#include "funcs/sum_order.h"
 
 namespace fakequant::internal {
 
@@ -38,6 +39,12 @@ struct alignas(64) Tables {
   bool may_overflow;
 };
 
+// The lanes of the sums that a panel is adding up.
+template <typename W>
+struct alignas(64) LaneTables {
+  W scale[kTableLength], zero_point[kTableLength];
+};
+
 template <typename T>
 struct PanelKernels {
   using W = ScaleType<T>;
@@ -50,6 +57,9 @@ struct PanelKernels {
                 const void* upcoming, Tables<W>& tables);
   // `reduced` says that reduce has just seen this panel, so it is the next one that needs fetching.
   void (*map)(const Job<W>& job, const Panel& panel, bool reduced, const Tables<W>& tables);
+  // The panel holds whole chunks. Those that are empty get no partial sum.
+  void (*learn)(const LearnedJob<W>& learned, const Panel& panel, const Tables<W>& tables,
+                LaneTables<W>& lanes);
 };
 
 }  // namespace fakequant::internal

@@ -68,6 +68,17 @@ Schedule::Schedule(const Tiling& tiling, bool fuse)
   cols_ = Cut(tiling.cols, run, span_cols);
 }
 
+Schedule::Schedule(const Tiling& tiling, const SumOrder& order) : Schedule(tiling, /*fuse=*/false) {
+  // A run is cut only every kTask elements, and the lanes of that many fit their tables.
+  static_assert(kTask % (kLinesAlong * kSumLanes) == 0 && kTask / kLinesAlong <= kPanelWidth);
+  if (!order.down) return;
+  by_column_ = true;
+  const int64_t chunk_rows = order.lines * order.width / tiling.cols;
+  rows_ = Cut(tiling.rows, tiling.tile_rows, std::min(chunk_rows, tiling.tile_rows));
+  cols_ =
+      Cut(tiling.cols, tiling.tile_cols, std::min(kLeastStrip, tiling.tile_cols * tiling.columns));
+}
+
 void Schedule::ForEachPanel(bool backward, const std::function<void(const Panel&)>& visit) const {
   const int64_t panels = tiling_.batches * rows_.pieces() * cols_.pieces();
   const int64_t per_task = CeilDivide(kTask, rows_.span() * cols_.span());

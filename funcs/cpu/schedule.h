@@ -13,6 +13,8 @@ class Schedule {
  public:
   // If `fuse`, panels hold whole groups wherever those fit in cache.
   Schedule(const Tiling& tiling, bool fuse);
+  // Panels hold whole chunks of `order`.
+  Schedule(const Tiling& tiling, const SumOrder& order);
 
   bool holds_whole_groups() const { return !rows_.splits_tiles() && !cols_.splits_tiles(); }
 

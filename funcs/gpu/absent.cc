@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "fakequant/context.h"
 #include "funcs/lane.h"
+#include "funcs/sum_order.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -26,6 +27,11 @@ void Reduce(const Context& /*context*/, const T* /*x*/, const Tiling& /*tiling*/
 
 template <typename T>
 void Map(const Context& /*context*/, const Job<ScaleType<T>>& /*job*/) {
+  Refuse();
+}
+
+template <typename T>
+void Learn(const Context& /*context*/, const LearnedJob<ScaleType<T>>& /*learned*/) {
   Refuse();
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "funcs/gpu/kernels.h"
+#include "funcs/gpu/learn_kernel.h"
 #include "funcs/gpu/schedule.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
@@ -82,6 +83,31 @@ void Map(const Context& context, const Job<ScaleType<T>>& job) {
     Launch(context, ChooseMapKernel<T>(layout.route, NeedsFull(job)),
            {blocks, layout.threads, TableBytes<W>(layout)}, job, keys, layout);
   });
+}
+
+template <typename T>
+void Learn(const Context& context, const LearnedJob<ScaleType<T>>& learned) {
+  using W = ScaleType<T>;
+  const Job<W>& job = learned.job;
+  const Tiling& tiling = job.tiling;
+  const SumOrder& order = learned.order;
+  const Scratch scratch = context.Allocate(tiling.groups * sizeof(Step<W>));
+  auto* const steps = static_cast<Step<W>*>(scratch.get());
+  ForEach(context, tiling.groups, SolveSteps<W>{job.plan, steps});
+
+  constexpr int kWidth = kSlotWidth<T, Route::kRuns>;
+  const bool vectors = AreAligned(job.x, job.out_grad, job.out) && tiling.cols % kWidth == 0 &&
+                       order.length % kWidth == 0;
+  const int64_t line_slots = vectors ? order.width / kWidth : order.width;
+  const int64_t threads = tiling.size / order.period * order.regions * order.chunks * line_slots;
+  using By = Divisor<int64_t>;
+  for (int64_t first = 0; first < threads; first += kMostBlocks * kThreads) {
+    Launch(context, vectors ? LearnKernel<T, Route::kRuns> : LearnKernel<T, Route::kScalars>,
+           {std::min(CeilDivide(threads - first, kThreads), kMostBlocks), kThreads, 0},
+           LearnedLaunch<W>{learned, steps, first, threads, By(line_slots), By(order.chunks),
+                            By(order.regions), By(tiling.rows), By(tiling.cols),
+                            By(tiling.tile_rows), By(tiling.tile_cols)});
+  }
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

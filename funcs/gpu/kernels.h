@@ -1,6 +1,6 @@
 #pragma once
 
-// The three kernels. docs/gpu.md says which shapes reach which.
+// The kernels, but for that of funcs/gpu/learn_kernel.h. docs/gpu.md says which shapes reach which.
 
 #include "funcs/gpu/access.h"
 #include "funcs/gpu/panel.h"

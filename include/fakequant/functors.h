@@ -57,6 +57,9 @@ struct QuantizeOptions {
   // What is absent is computed from x.
   Scales<const S> given;
   Randomness random;
+  // FakeQuantizeFunctor writes NaN and inf as they are, so that loss scaling sees a gradient's
+  // overflow. Other elements are unaffected. QuantizeFunctor refuses it, and gradients ignore it.
+  bool keep_non_finite = false;
 };
 
 template <typename Context, typename T>
@@ -71,6 +74,27 @@ struct FAKEQUANT_API ClippedGradientFunctor {
   void operator()(const Context& context, const TensorView<const T>& x,
                   const TensorView<const T>& out_grad, const Scheme& scheme,
                   const QuantizeOptions<ScaleType<T>>& options, const TensorView<T>& x_grad) const;
+};
+
+// The gradient of x: a copy of `out_grad`, or what ClippedGradientFunctor gives.
+enum class Estimator { kIdentity, kClipped };
+
+// In one pass, the gradients of x and of a learned scale or range and zero point (LSQ).
+//
+//                    d out / d scale          d out / d zero_point
+//   inside           (code - z) - x / scale   0
+//   clamped          bound - z                -scale
+//
+// A NaN in x adds nothing. The gradient of a range is that of the scale over the format's max, and
+// the rounding of a scale into its format counts as the identity. Sums have the same bits on every
+// context. `scale_grads` needs whichever of `scale` and `range` is given, and may have `zero_point`
+// if that is. They lie apart from every other tensor.
+template <typename Context, typename T>
+struct FAKEQUANT_API LearnedGradientFunctor {
+  void operator()(const Context& context, const TensorView<const T>& x,
+                  const TensorView<const T>& out_grad, const Scheme& scheme,
+                  const QuantizeOptions<ScaleType<T>>& options, Estimator estimator,
+                  const TensorView<T>& x_grad, const Scales<ScaleType<T>>& scale_grads) const;
 };
 
 // Each code takes format.code_size() bytes: an integer's value, or a float's bit pattern.

@@ -37,12 +37,48 @@ template <bool into>
 void FakeQuantize(Invocation& call) {
   const size_t scales = into ? 2 : 1;
   kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, scales),
-                        Random(call, scales + 4), into ? call.input(1) : call.output(0));
+                        Random(call, scales + 4), /*keep_non_finite=*/false,
+                        into ? call.input(1) : call.output(0));
 }
 
 void ClippedGradient(Invocation& call) {
   kernels::ClippedGradient(call.device(), call.input(1), call.input(0), call.options().scheme,
                            Scales(call, 2), Random(call, 6), call.output(0));
+}
+
+// The scale or range, and what follows it among a learned operator's inputs.
+template <bool asymmetric>
+kernels::ScaleBuffers LearnedScales(const Invocation& call,
+                                    const std::optional<kernels::Buffer>& first,
+                                    const std::optional<kernels::Buffer>& second) {
+  if (!first) internal::Fail("scale must be a tensor that holds data, got none");
+  kernels::ScaleBuffers scales;
+  (call.options().by_range ? scales.range : scales.scale) = first;
+  (asymmetric ? scales.zero_point : scales.tensor_scale) = second;
+  return scales;
+}
+
+template <bool asymmetric>
+void FakeQuantizeLearned(Invocation& call) {
+  kernels::FakeQuantize(
+      call.device(), call.input(0), call.options().scheme,
+      LearnedScales<asymmetric>(call, call.optional_input(1), call.optional_input(2)),
+      Random(call, 3), /*keep_non_finite=*/false, call.output(0));
+}
+
+template <bool asymmetric>
+void LearnedGradient(Invocation& call) {
+  const auto zero_point_grad = asymmetric ? std::optional(call.output(2)) : std::nullopt;
+  kernels::LearnedGradient(
+      call.device(), call.input(1), call.input(0), call.options().scheme,
+      LearnedScales<asymmetric>(call, call.optional_input(2), call.optional_input(3)),
+      Random(call, 4), call.options().estimator, call.output(0),
+      LearnedScales<asymmetric>(call, call.output(1), zero_point_grad));
+}
+
+void QuantizeGradient(Invocation& call) {
+  kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, 1),
+                        Random(call, 5), /*keep_non_finite=*/true, call.output(0));
 }
 
 void Quantize(Invocation& call) {
@@ -91,7 +127,23 @@ std::vector<Operator> GeneralOperators() {
        inputs,
        {out},
        FakeQuantize<false>,
-       Gradient{ClippedGradient, true}},
+       Gradient{ClippedGradient, Saved::kAll}},
+      // Two again, because an input that gets a gradient cannot be optional.
+      {"fake_quantize_learned",
+       {"x", "scale", "tensor_scale", "seed"},
+       {out},
+       FakeQuantizeLearned<false>,
+       Gradient{LearnedGradient<false>, Saved::kAll, /*learned_inputs=*/1}},
+      {"fake_quantize_learned_asymmetric",
+       {"x", "scale", "zero_point", "seed"},
+       {out},
+       FakeQuantizeLearned<true>,
+       Gradient{LearnedGradient<true>, Saved::kAll, /*learned_inputs=*/2}},
+      {"quantize_gradient",
+       inputs,
+       {out},
+       kIdentityGradient.body,
+       Gradient{QuantizeGradient, Saved::kAllButFirst}},
       {"quantize",
        inputs,
        {{"codes", Layout::kCodes},

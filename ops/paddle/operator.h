@@ -61,11 +61,16 @@ struct Output {
   Layout layout;
 };
 
-// Of the first output, with respect to the first input.
+// Which inputs are kept for the backward pass.
+enum class Saved { kNone, kAll, kAllButFirst };
+
+// Of the first output, with respect to the first input and any learned ones.
 struct Gradient {
-  // Receives the gradient of the output, and then the operator's inputs if they are saved.
+  // Receives the gradient of the output, and then the saved inputs.
   Body body;
-  bool saves_inputs;
+  Saved saved;
+  // How many inputs after the first are scales that get a gradient too. They are not optional.
+  size_t learned_inputs = 0;
 };
 
 struct Operator {
@@ -80,7 +85,8 @@ struct Operator {
   size_t updated_inputs = 0;
 };
 
-inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 0); }, false};
+inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 0); },
+                                            Saved::kNone};
 
 // Paddle's twelve.
 std::vector<Operator> NamedOperators();

@@ -84,6 +84,11 @@ const std::unordered_map<std::string_view, Setter>& Setters() {
       {"seed", [](const Field& f, Options& o) { o.random.seed = f.As<uint64_t>(); }},
       {"offset", [](const Field& f, Options& o) { o.random.offset = f.As<uint64_t>(); }},
       {"random_bits", [](const Field& f, Options& o) { o.random.bits = f.As<int>(); }},
+      {"estimator",
+       [](const Field& f, Options& o) {
+         o.estimator = f.AsEnum<Estimator>({"identity", "clipped"});
+       }},
+      {"by_range", [](const Field& f, Options& o) { o.by_range = f.AsBool(); }},
       {"dtype",
        [](const Field& f, Options& o) {
          o.dtype = f.AsEnum<DType>({"float16", "bfloat16", "float32", "float64"});

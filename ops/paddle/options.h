@@ -18,6 +18,9 @@ struct Options : kernels::PaddleAttributes {
   Rounding rounding = Rounding::kNearestEven;
   bool saturate = true;
   Randomness random;
+  // For a learned scale: the estimator of x's gradient, and whether the scale is a range.
+  Estimator estimator = Estimator::kClipped;
+  bool by_range = false;
   // Of the values that `dequantize` returns.
   kernels::DType dtype = kernels::DType::kFloat32;
   kernels::Observer observer = kernels::Observer::kMovingAverage;

@@ -47,8 +47,12 @@ Operator Backward(const Operator& op, const Gradient& gradient) {
                     {paddle::Grad(op.outputs[0].name)},
                     {{paddle::Grad(op.inputs[0]), Layout::kLikeInput}},
                     gradient.body};
-  if (gradient.saves_inputs) {
-    backward.inputs.insert(backward.inputs.end(), op.inputs.begin(), op.inputs.end());
+  if (gradient.saved != Saved::kNone) {
+    const auto first = op.inputs.begin() + (gradient.saved == Saved::kAll ? 0 : 1);
+    backward.inputs.insert(backward.inputs.end(), first, op.inputs.end());
+  }
+  for (size_t i = 1; i <= gradient.learned_inputs; ++i) {
+    backward.outputs.push_back({paddle::Grad(op.inputs[i]), Layout::kScale});
   }
   return backward;
 }
@@ -75,9 +79,11 @@ const std::vector<Entry>& Entries() {
     std::vector<Entry> all;
     for (const auto& table : {NamedOperators(), GeneralOperators()}) {
       for (const Operator& op : table) {
-        all.push_back({op, 0, 1 + op.updated_inputs});
+        const size_t required = 1 + (op.gradient ? op.gradient->learned_inputs : op.updated_inputs);
+        all.push_back({op, 0, required});
         if (!op.gradient) continue;
-        all.push_back({Backward(op, *op.gradient), 1, 2});
+        const bool saves_all = op.gradient->saved == Saved::kAll;
+        all.push_back({Backward(op, *op.gradient), 1, saves_all ? 1 + required : 1});
         all.push_back({DoubleBackward(op), 2, 1});
       }
     }
@@ -116,7 +122,7 @@ constexpr std::array<Callbacks, sizeof...(index)> MakeCallbacks(
                     }}...};
 }
 
-constexpr size_t kMostEntries = 40;
+constexpr size_t kMostEntries = 48;
 constexpr auto kCallbacks = MakeCallbacks(std::make_index_sequence<kMostEntries>());
 
 void Register(const Entry& entry, const Callbacks& callbacks) {

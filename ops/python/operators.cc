@@ -142,10 +142,11 @@ void Cast(const Input& x, const Format& format, std::string_view rounding, bool 
 }
 
 void FakeQuantize(const Input& x, const Scheme& scheme, const ScaleArrays<Input>& given,
-                  const Random& random, const Output& out, const Queue& queue) {
+                  const Random& random, bool keep_non_finite, const Output& out,
+                  const Queue& queue) {
   const Place at(x);
   RunWithoutGil(kernels::FakeQuantize, at.Device(queue), at.Values("x", x), scheme,
-                at.Scales(given), at.Draws(random), at.Values("out", out));
+                at.Scales(given), at.Draws(random), keep_non_finite, at.Values("out", out));
 }
 
 void ClippedGradient(const Input& x, const Input& out_grad, const Scheme& scheme,
@@ -155,6 +156,17 @@ void ClippedGradient(const Input& x, const Input& out_grad, const Scheme& scheme
   RunWithoutGil(kernels::ClippedGradient, at.Device(queue), at.Values("x", x),
                 at.Values("out_grad", out_grad), scheme, at.Scales(given), at.Draws(random),
                 at.Values("x_grad", x_grad));
+}
+
+void LearnedGradient(const Input& x, const Input& out_grad, const Scheme& scheme,
+                     const ScaleArrays<Input>& given, const Random& random, bool clipped,
+                     const Output& x_grad, const ScaleArrays<Output>& scale_grads,
+                     const Queue& queue) {
+  const Place at(x);
+  RunWithoutGil(kernels::LearnedGradient, at.Device(queue), at.Values("x", x),
+                at.Values("out_grad", out_grad), scheme, at.Scales(given), at.Draws(random),
+                clipped ? Estimator::kClipped : Estimator::kIdentity, at.Values("x_grad", x_grad),
+                at.Scales(scale_grads));
 }
 
 void Quantize(const Input& x, const Scheme& scheme, const ScaleArrays<Input>& given,
@@ -207,6 +219,7 @@ void BindOperators(nb::module_& module) {
   Define(module, "cast", Cast);
   Define(module, "fake_quantize", FakeQuantize);
   Define(module, "clipped_gradient", ClippedGradient);
+  Define(module, "learned_gradient", LearnedGradient);
   Define(module, "quantize", Quantize);
   Define(module, "dequantize", Dequantize);
   Define(module, "observe", Observe);

@@ -60,7 +60,14 @@ def cast(
     /,
 ) -> None: ...
 def fake_quantize(
-    x: _Array, scheme: Scheme, given: _Scales, random: _Random, out: _Array, queue: _Queue, /
+    x: _Array,
+    scheme: Scheme,
+    given: _Scales,
+    random: _Random,
+    keep_non_finite: bool,
+    out: _Array,
+    queue: _Queue,
+    /,
 ) -> None: ...
 def clipped_gradient(
     x: _Array,
@@ -69,6 +76,18 @@ def clipped_gradient(
     given: _Scales,
     random: _Random,
     x_grad: _Array,
+    queue: _Queue,
+    /,
+) -> None: ...
+def learned_gradient(
+    x: _Array,
+    out_grad: _Array,
+    scheme: Scheme,
+    given: _Scales,
+    random: _Random,
+    clipped: bool,
+    x_grad: _Array,
+    scale_grads: _Scales,
     queue: _Queue,
     /,
 ) -> None: ...

@@ -117,13 +117,19 @@ class Direct(ABC):
         return self._map_in_order(x, out, self._memory_order(x, out, rounding), kernel)
 
     def run_fake_quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, out: Tensor
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        given: Scales,
+        random: Random,
+        out: Tensor,
+        keep_non_finite: bool = False,
     ) -> Tensor:
         order, native, scales = self._plan(x, scheme, given, out)
         draws, queue = self._lend_random(random), self.queue(x)
 
         def kernel(source: Any, target: Any) -> None:
-            _core.fake_quantize(source, native, scales, draws, target, queue)
+            _core.fake_quantize(source, native, scales, draws, keep_non_finite, target, queue)
 
         return self._map_in_order(x, out, order, kernel)
 
@@ -140,6 +146,37 @@ class Direct(ABC):
             )
 
         return self._map_in_order(x, None, order, kernel)
+
+    def run_learned_gradient(
+        self,
+        x: Tensor,
+        out_grad: Tensor,
+        scheme: Scheme,
+        given: Scales,
+        random: Random,
+        clipped: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of x, of the given scale or range, and of the zero point if it is given."""
+        order, native, scales = self._plan(x, scheme, given, None)
+        upstream = self.dense(out_grad if order is None else self.permute(out_grad, order))
+        draws, queue = self._lend_random(random), self.queue(x)
+        shape = tuple(native.scale_shape(upstream.shape))
+        dtype = scale_dtype(self.dtype_name(x.dtype))
+        grads = [None if each is None else self.empty(shape, dtype, x) for each in given[:3]]
+        sums = self._lend_all(Scales(*grads))
+
+        def kernel(source: Any, target: Any) -> None:
+            _core.learned_gradient(
+                source, self.lend(upstream), native, scales, draws, clipped, target, sums, queue
+            )
+
+        x_grad = self._map_in_order(x, None, order, kernel)
+        if order is not None and scheme.block is not None:
+            back = _layout.inverse(order)
+            grads = [
+                None if each is None else self.dense(self.permute(each, back)) for each in grads
+            ]
+        return x_grad, grads[1] if given.scale is None else grads[0], grads[2]
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random

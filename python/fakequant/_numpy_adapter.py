@@ -100,5 +100,8 @@ class _NumPy(Direct):
         _check_writable(out)
         return self.run_fake_quantize(x, scheme, given, random, out)
 
+    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+        return np.array(x)
+
 
 ADAPTER = _NumPy()

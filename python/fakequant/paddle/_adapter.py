@@ -37,7 +37,7 @@ def _layout_of(tensor: Tensor) -> _layout.Layout:
 
 
 def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor) -> Tensor:
-    if needs_grad(x) or needs_grad(out):
+    if any(map(needs_grad, (x, out, *inputs.values()))):
         raise ValueError("out cannot take part in autograd; leave it out, or use paddle.no_grad()")
     if not paddle.in_dynamic_mode():
         return paddle.assign(run(name, options, False, x=x, **inputs)[0], out)
@@ -50,6 +50,38 @@ def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor)
     else:
         out[...] = run(name, options, False, x=x, **inputs)[0]
     return out
+
+
+def _snapshot(given: Scales) -> Scales:
+    """Copies, since an observer may move its scales in place before the backward pass."""
+    return Scales._make(None if each is None else each.clone() for each in given)
+
+
+def _is_complete(scheme: Scheme, given: Scales) -> bool:
+    """Whether a learned operator has an input for each. If not, the plain one names the fault."""
+    if scheme.symmetric:
+        return given.zero_point is None and (given.scale is None) != (given.range is None)
+    both = given.scale is not None and given.zero_point is not None
+    return both and given.range is None and given.tensor_scale is None
+
+
+def _run_learned(
+    options: str, x: Tensor, scheme: Scheme, given: Scales, seed: Tensor, clipped: bool
+) -> Tensor:
+    options += f";estimator={'clipped' if clipped else 'identity'}"
+    if scheme.symmetric:
+        by_range = given.scale is None
+        scale = given.range if by_range else given.scale
+        inputs = {"x": x, "scale": scale, "tensor_scale": given.tensor_scale, "seed": seed}
+        return run("fake_quantize_learned", f"{options};by_range={by_range}", 2, **inputs)[0]
+    zero_point = given.zero_point
+    if needs_grad(zero_point):
+        # A cast rounds to nearest-even and clamps, and passes the gradient straight through.
+        zero_point = run(
+            "cast", f"format={scheme._native.format.name}", 1, x=zero_point, seed=None
+        )[0]
+    inputs = {"x": x, "scale": given.scale, "zero_point": zero_point, "seed": seed}
+    return run("fake_quantize_learned_asymmetric", options, 3, **inputs)[0]
 
 
 class _Paddle:
@@ -97,20 +129,25 @@ class _Paddle:
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
     ) -> Tensor:
-        inputs = given._asdict()
-        saves = clipped and needs_grad(x)
-        for name, tensor in inputs.items():
-            if needs_grad(tensor):
-                raise ValueError(f"{name} requires a gradient, but scales are constants; detach it")
-            if saves and tensor is not None:
-                # An observer may move its scale in place before the backward pass.
-                inputs[name] = tensor.clone()
-        inputs["seed"] = random.seed_tensor
-        options = f"scheme={scheme};{_draws(random)}"
+        if needs_grad(given.tensor_scale):
+            raise ValueError("tensor_scale requires a gradient, but it is a constant; detach it")
+        options, seed = f"scheme={scheme};{_draws(random)}", random.seed_tensor
         if out is not None:
-            return _run_into("fake_quantize", options, x, out, **inputs)
+            return _run_into("fake_quantize", options, x, out, **given._asdict(), seed=seed)
+        if any(map(needs_grad, given)) and _is_complete(scheme, given):
+            return _run_learned(options, x, scheme, _snapshot(given), seed, clipped)
+        if clipped and needs_grad(x):
+            given = _snapshot(given)
         name = "fake_quantize_clipped" if clipped else "fake_quantize"
-        return run(name, options, True, x=x, **inputs)[0]
+        return run(name, options, True, x=x, **given._asdict(), seed=seed)[0]
+
+    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+        for name, tensor in given._asdict().items():
+            if needs_grad(tensor):
+                raise ValueError(f"{name} requires a gradient, but it is a constant; detach it")
+        options = f"scheme={scheme};{_draws(random)}"
+        inputs = _snapshot(given)._asdict()
+        return run("quantize_gradient", options, True, x=x, **inputs, seed=random.seed_tensor)[0]
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random

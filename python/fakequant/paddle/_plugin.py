@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import paddle
@@ -40,8 +42,8 @@ def _running_paddle() -> str:
     return f"{paddle.version.full_version} {platform} {paddle.version.commit}"
 
 
-def load(folder: Path) -> Callable[..., list[paddle.Tensor]]:
-    """Register the operators, and return the function that runs one with no autograd."""
+def load(folder: Path) -> ModuleType:
+    """Register the operators, and return the plugin's own Python module."""
     library, stamp = folder / "libfakequant_paddle.so", folder / "built_for.txt"
     if not (library.exists() and stamp.exists()):
         raise ImportError(
@@ -55,9 +57,7 @@ def load(folder: Path) -> Callable[..., list[paddle.Tensor]]:
         )
     load_op_meta_info_and_register_op(str(library))
     loader = ExtensionFileLoader("_eager", str(library))
-    module = loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
-    execute: Callable[..., list[paddle.Tensor]] = module.execute
-    return execute
+    return loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
 
 
 def needs_grad(tensor: paddle.Tensor | None) -> bool:
@@ -65,10 +65,11 @@ def needs_grad(tensor: paddle.Tensor | None) -> bool:
 
 
 @unified
-def run(name: str, options: str, differentiable: bool, /, **inputs: Any) -> list[paddle.Tensor]:
+def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[paddle.Tensor]:
     """Call an operator with its inputs in their registered order.
 
-    Only the first output can have a gradient, and only the first input is never optional.
+    `differentiable` counts the leading inputs that get a gradient, which only the first output can
+    give them. The first input is never optional.
     """
     # Paddle aborts on an input of the wrong type while it builds a graph, so check here.
     first: Any = None
@@ -78,7 +79,7 @@ def run(name: str, options: str, differentiable: bool, /, **inputs: Any) -> list
         if first is None:
             first = value
     if in_dygraph_mode():
-        if not (differentiable and needs_grad(first)):
+        if not any(map(needs_grad, islice(inputs.values(), differentiable))):
             return _execute(name, options, *inputs.values())
     elif not in_pir_mode():
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
@@ -86,10 +87,12 @@ def run(name: str, options: str, differentiable: bool, /, **inputs: Any) -> list
         "fakequant_" + name, *inputs.values(), options
     )
     # Paddle would mark them all as needing a gradient.
-    for output in outputs[differentiable:]:
+    for output in outputs[bool(differentiable) :]:
         output.stop_gradient = True
     return outputs
 
 
 # An editable install keeps compiled files apart from this one.
-_execute = load(Path(_core.__file__).parent / "paddle")
+compiled = load(Path(_core.__file__).parent / "paddle")
+# Runs an operator with no autograd.
+_execute: Callable[..., list[paddle.Tensor]] = compiled.execute

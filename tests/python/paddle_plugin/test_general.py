@@ -178,7 +178,7 @@ def test_a_saved_graph_with_open_lengths(tmp_path):
     [
         ({"scheme": "int8:axis=2"}, ValueError, "axis"),
         ({"scale": 0}, ValueError, "scale"),
-        ({"scale": leaf(1)}, ValueError, "scale requires a gradient"),
+        ({"tensor_scale": leaf(1)}, ValueError, "tensor_scale requires a gradient"),
         ({"scale": tensor(True, bool)}, TypeError, "scale must be real"),
         ({"x": tensor([1], np.int32)}, TypeError, "x must be"),
     ],
