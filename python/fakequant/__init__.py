@@ -3,7 +3,7 @@
 from importlib.metadata import version as _version
 
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
-from ._functional import Quantized, cast, dequantize, fake_quantize, quantize
+from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
 from ._scheme import Scheme
 from ._settings import backend_info, get_num_threads, set_num_threads
 
@@ -22,6 +22,7 @@ __all__ = [
     "finfo",
     "get_num_threads",
     "quantize",
+    "quantize_gradient",
     "set_num_threads",
     "solve_uniform",
 ]

@@ -1,7 +1,9 @@
 """What the public functions need from a framework, and how they find it for a tensor."""
 
 import importlib
+import math
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from . import _checks, _core
@@ -34,6 +36,8 @@ class Adapter(Protocol):
 
     The public functions have checked the plain arguments, x's dtype, the scales' shapes, and that
     `out`, if it is not None, has x's kind, dtype and shape. The native kernels check the rest.
+
+    An adapter with `is_traced = True` gets formats by name, and scales that `shaped` has not seen.
     """
 
     def dtype_name(self, dtype: Any) -> str:
@@ -62,6 +66,9 @@ class Adapter(Protocol):
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
     ) -> Tensor: ...
 
+    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+        """A copy of x, whose gradient is fake-quantized where it is finite."""
+
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random
     ) -> tuple[Tensor, Scales]:
@@ -73,6 +80,29 @@ class Adapter(Protocol):
 
 def scale_dtype(dtype_name: str) -> str:
     return "float64" if dtype_name == "float64" else "float32"
+
+
+def shaped(
+    broadcast: Callable[[Tensor, tuple[int, ...]], Tensor], x: Tensor, scheme: Scheme, given: Scales
+) -> Scales:
+    """Checks that the scheme and the scales fit x, and repeats a single number for every group."""
+    groups = tuple(scheme._native.scale_shape(x.shape))
+    for index, tensor in enumerate(given):
+        if tensor is None:
+            continue
+        name, shape = Scales._fields[index], tuple(tensor.shape)
+        expected = () if name == "tensor_scale" else groups
+        if shape == expected:
+            continue
+        if not shape or (not expected and math.prod(shape) == 1):
+            given = given._replace(**{name: broadcast(tensor, expected)})
+        # A length below 0 is one that a static graph learns only when it runs.
+        elif min(tuple(x.shape) + shape) >= 0:
+            raise ValueError(
+                f"{name} must be one number or have shape {expected}, for scheme '{scheme}' "
+                f"and x of shape {tuple(x.shape)}, got shape {shape}"
+            )
+    return given
 
 
 def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
@@ -99,9 +129,14 @@ _FRAMEWORKS = (
     ("paddle.pir", ("Value",), ".paddle._adapter"),
 )
 _by_type: dict[type, Adapter] = {}
+# The torch adapter sets this. It gives the adapter for a tensor that torch.compile is tracing.
+find_traced: Callable[[object], Adapter | None] | None = None
 
 
 def find_adapter(value: object) -> Adapter | None:
+    # First, so that a compiled function does not depend on what the table below holds.
+    if find_traced is not None and (adapter := find_traced(value)) is not None:
+        return adapter
     adapter = _by_type.get(type(value))
     if adapter is not None:
         return adapter

@@ -14,7 +14,8 @@ def wrong_type(name: str, allowed: str, value: object) -> TypeError:
 def integer(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, "an integer", value)
-    result = operator.index(value)
+    # operator.index would pin an integer that torch.compile holds as a symbol.
+    result: int = value if type(value) is int else operator.index(value)
     if not least <= result <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {result}")
     return result

@@ -1,12 +1,29 @@
 """Number formats and their limits."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from . import _checks, _core
+from ._tracing import constant
+
+
+@constant
+def _integer_name(bits: int, signed: bool, narrow: bool) -> str:
+    return _core.Format.integer(bits, signed, narrow).name
+
+
+@constant
+def _float_attributes(exponent: int, mantissa: int, bias: int | None, specials: str) -> Any:
+    native = _core.Format.floating(exponent, mantissa, bias, specials)
+    return {
+        "exponent_bits": native.exponent_bits,
+        "mantissa_bits": native.mantissa_bits,
+        "bias": native.bias,
+        "specials": native.specials,
+        "_name": native.name,
+    }
 
 
 @dataclass(frozen=True)
@@ -23,9 +40,11 @@ class IntFormat:
             signed=_checks.flag("signed", self.signed),
             narrow=_checks.flag("narrow", self.narrow),
         )
+        self._name: str
+        vars(self).update(_name=_integer_name(self.bits, self.signed, self.narrow))
 
     def __str__(self) -> str:
-        return _core.Format.integer(self.bits, self.signed, self.narrow).name
+        return self._name
 
 
 @dataclass(frozen=True)
@@ -42,18 +61,17 @@ class FloatFormat:
     specials: str = "ieee"
 
     def __post_init__(self) -> None:
-        native = _core.Format.floating(
+        attributes = _float_attributes(
             _checks.integer("exponent_bits", self.exponent_bits, 2, 8),
             _checks.integer("mantissa_bits", self.mantissa_bits, 0, 23),
             None if self.bias is None else _checks.integer("bias", self.bias, 0, 128),
             _checks.text("specials", self.specials),
         )
-        vars(self).update({field: getattr(native, field) for field in vars(self)})
+        self._name: str
+        vars(self).update(attributes)
 
     def __str__(self) -> str:
-        return _core.Format.floating(
-            self.exponent_bits, self.mantissa_bits, self.bias, self.specials
-        ).name
+        return self._name
 
 
 # One of the classes above, a name such as "int4", or a dtype of NumPy, ml_dtypes or a framework.
@@ -62,8 +80,10 @@ FormatLike: TypeAlias = IntFormat | FloatFormat | str | np.dtype[Any] | type
 
 def name_of(format: Any, argument: str = "format") -> str:
     """The text of a format, which is not yet known to be valid."""
-    if isinstance(format, str | IntFormat | FloatFormat):
+    if isinstance(format, str):
         return str(format)
+    if isinstance(format, IntFormat | FloatFormat):
+        return format._name
     if isinstance(format, np.dtype) or (
         isinstance(format, type) and issubclass(format, np.generic)
     ):
@@ -77,11 +97,11 @@ def name_of(format: Any, argument: str = "format") -> str:
     )
 
 
-_parse = functools.lru_cache(maxsize=1024)(_core.Format.parse)
+_parse = constant(_core.Format.parse)
 
 
 def native_format(format: FormatLike) -> _core.Format:
-    return _parse(format if type(format) is str else name_of(format))
+    return _parse(name_of(format))
 
 
 def public_format(native: _core.Format) -> IntFormat | FloatFormat:

@@ -1,10 +1,11 @@
 """The public functions on tensors. They check arguments, then hand over to x's framework."""
 
-import functools
 import math
 import numbers
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
 
 from . import _checks, _core
 from ._adapters import (
@@ -16,15 +17,17 @@ from ._adapters import (
     adapter_for,
     find_adapter,
     scale_dtype,
+    shaped,
 )
-from ._formats import FormatLike, native_format
+from ._formats import FormatLike, name_of, native_format
 from ._scheme import Scheme, SchemeLike, as_scheme
+from ._tracing import constant
 
 T = TypeVar("T")
 
 _NO_SCALES = Scales()
 _NO_RANDOM = Random()
-_rounding_name = functools.lru_cache(maxsize=64)(_core.rounding_name)
+_rounding_name = constant(_core.rounding_name)
 
 
 def _float_dtype(name: str, adapter: Adapter, dtype: Any) -> str:
@@ -69,27 +72,25 @@ def _random(
 
 def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
     """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
-    groups = None
-    tensors: list[Tensor] = []
-    for name, value in zip(Scales._fields, values, strict=True):
-        if value is None:
-            tensors.append(None)
-            continue
-        groups = groups or tuple(scheme._native.scale_shape(x.shape))
-        expected = () if name == "tensor_scale" else groups
-        tensor = adapter.as_scales(name, value, scale_dtype(dtype), x)
-        shape = tuple(tensor.shape)
-        if shape != expected:
-            # A length below 0 is one that a static graph learns only when it runs.
-            if not shape or (not expected and math.prod(shape) == 1):
-                tensor = adapter.broadcast(tensor, expected)
-            elif min(tuple(x.shape) + shape) >= 0:
-                raise ValueError(
-                    f"{name} must be one number or have shape {expected}, for scheme '{scheme}' "
-                    f"and x of shape {tuple(x.shape)}, got shape {shape}"
-                )
-        tensors.append(tensor)
-    return Scales(*tensors)
+    wide = scale_dtype(dtype)
+    scale, range, zero_point, tensor_scale = values
+    if scale is not None:
+        scale = adapter.as_scales("scale", scale, wide, x)
+    if range is not None:
+        range = adapter.as_scales("range", range, wide, x)
+    if zero_point is not None:
+        # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
+        learned = getattr(zero_point, "requires_grad", False)
+        zero_point = adapter.as_scales("zero_point", zero_point, wide, x)
+        if learned:
+            # A cast rounds and clamps, and passes the gradient straight through.
+            zero_point = cast(zero_point, scheme._format_name)
+    if tensor_scale is not None:
+        tensor_scale = adapter.as_scales("tensor_scale", tensor_scale, wide, x)
+    given = Scales(scale, range, zero_point, tensor_scale)
+    if getattr(adapter, "is_traced", False):
+        return given
+    return shaped(adapter.broadcast, x, scheme, given)
 
 
 def cast(
@@ -111,7 +112,9 @@ def cast(
     """
     adapter, _ = _open(x, out)
     rounding = _rounding_name(_checks.text("rounding", rounding))
-    native = native_format(format)
+    native: Any = native_format(format)
+    if getattr(adapter, "is_traced", False):
+        native = name_of(format)
     saturate = _checks.flag("saturate", saturate)
     random = _random(adapter, x, rounding, seed, offset, random_bits)
     result: T = adapter.cast(x, native, rounding, saturate, random, out)
@@ -146,7 +149,8 @@ def fake_quantize(
     `scale` is the step between codes, and `range` the magnitude that a symmetric scheme must cover.
     With neither, scales are computed from x's finite values. `estimator` is "identity", which
     copies the gradient, or "clipped", which zeroes it where the code was clamped and is the default
-    when `scale` or `range` is given.
+    when `scale` or `range` is given. A `scale`, `range` or `zero_point` that requires a gradient
+    gets that of LSQ.
     """
     adapter, dtype = _open(x, out)
     scheme = as_scheme(scheme)
@@ -157,6 +161,39 @@ def fake_quantize(
         given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
     result: T = adapter.fake_quantize(x, scheme, given, random, clipped, out)
+    return result
+
+
+@constant
+def _rehearse(scheme: str, rank: int, *is_given: bool) -> None:
+    """Quantizes one value, so that the kernel refuses now what it would in the backward pass."""
+    ones = {name: 1.0 for name, given in zip(Scales._fields, is_given, strict=True) if given}
+    fake_quantize(np.ones((1,) * rank), scheme, seed=0, **ones)  # type: ignore[arg-type]
+
+
+def quantize_gradient(
+    x: T,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+) -> T:
+    """Returns a copy of x, and applies `fake_quantize` to the gradient on its way back to x.
+
+    NaN and inf in the gradient stay as they are, so that loss scaling still sees an overflow. The
+    scales are constants. They are read, and a missing seed is drawn, in this call.
+    """
+    adapter, dtype = _open(x)
+    scheme = as_scheme(scheme)
+    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    _rehearse(scheme._text, x.ndim, *[each is not None for each in given])  # type: ignore[attr-defined]
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    result: T = adapter.quantize_gradient(x, scheme, given, random)
     return result
 
 

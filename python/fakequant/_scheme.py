@@ -1,28 +1,48 @@
 """Schemes: a format, which values share a scale, and how that scale is found and applied."""
 
-import functools
+import enum
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from . import _checks, _core
 from ._formats import FloatFormat, FormatLike, IntFormat, name_of, public_format
+from ._tracing import constant
 
-_parse = functools.lru_cache(maxsize=1024)(_core.Scheme.parse)
+
+@constant
+def _attributes(text: str) -> dict[str, Any]:
+    native = _core.Scheme.parse(text)
+    lengths = tuple(native.block)
+    return {
+        "format": public_format(native.format),
+        "axis": native.axis,
+        "block": lengths if len(lengths) == 2 else next(iter(lengths), None),
+        "symmetric": native.symmetric,
+        "rounding": native.rounding,
+        "scale_format": native.scale_format,
+        "scale_rule": native.scale_rule,
+        "arithmetic": native.arithmetic,
+        "_native": native,
+        # Traced code reads these, as torch.compile cannot look into the objects above.
+        "_text": native.text,
+        "_format_name": native.format.name,
+    }
 
 
-class _Default:
+class _Default(enum.Enum):
     """Marks a keyword that was left out, so that a scheme's name or text decides it."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
+    SYMMETRIC = True
+    NEAREST_EVEN = "nearest_even"
+    FLOAT32 = "float32"
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
-_SYMMETRIC: Any = _Default(True)
-_NEAREST_EVEN: Any = _Default("nearest_even")
-_FLOAT32: Any = _Default("float32")
+_SYMMETRIC: Any = _Default.SYMMETRIC
+_NEAREST_EVEN: Any = _Default.NEAREST_EVEN
+_FLOAT32: Any = _Default.FLOAT32
 
 
 def _word(name: str, value: object) -> str:
@@ -77,7 +97,7 @@ class Scheme:
         scale_rule: str | None = None,
         arithmetic: str | None = None,
     ) -> None:
-        head = str(format) if isinstance(format, Scheme) else name_of(format)
+        head = format._text if isinstance(format, Scheme) else name_of(format)
         options = {
             "axis": None if axis is None else _axis_text(axis),
             "block": None if block is None else _block_text(block),
@@ -91,24 +111,14 @@ class Scheme:
         if scale_format is not _FLOAT32:
             options["scale_format"] = _word("scale_format", name_of(scale_format, "scale_format"))
         tail = ",".join(f"{key}={value}" for key, value in options.items() if value is not None)
-        native = _parse(head + ("," if ":" in head else ":") + tail if tail else head)
-
-        lengths = tuple(native.block)
+        text = head + ("," if ":" in head else ":") + tail if tail else head
         self._native: _core.Scheme
-        vars(self).update(
-            format=public_format(native.format),
-            axis=native.axis,
-            block=lengths if len(lengths) == 2 else next(iter(lengths), None),
-            symmetric=native.symmetric,
-            rounding=native.rounding,
-            scale_format=native.scale_format,
-            scale_rule=native.scale_rule,
-            arithmetic=native.arithmetic,
-            _native=native,
-        )
+        self._text: str
+        self._format_name: str
+        vars(self).update(_attributes(text))
 
     def __str__(self) -> str:
-        return self._native.text
+        return self._text
 
     def __repr__(self) -> str:
         return f"Scheme({str(self)!r})"
@@ -119,10 +129,10 @@ class Scheme:
 
 SchemeLike: TypeAlias = Scheme | FormatLike
 
-_from_text = functools.lru_cache(maxsize=1024)(Scheme)
+_from_text = constant(Scheme)
 
 
 def as_scheme(scheme: SchemeLike) -> Scheme:
     if isinstance(scheme, Scheme):
         return scheme
-    return _from_text(scheme if type(scheme) is str else name_of(scheme, "scheme"))
+    return _from_text(name_of(scheme, "scheme"))

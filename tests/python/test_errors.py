@@ -6,6 +6,7 @@ import pytest
 import torch
 
 X = np.ones((4, 6), np.float32)
+LEAF, LEARNED = torch.ones(4, 6, requires_grad=True), torch.ones((), requires_grad=True)
 E8M0, E4M3 = "float8_e8m0fnu", "float8_e4m3fn"
 
 
@@ -105,6 +106,19 @@ BAD_ARGUMENTS = [
     case(fq.cast, X, "int4", rounding="stochastic", seed=2**64, says="seed"),
     case(fq.cast, X, "int4", out=X.T.copy(), says="out 4 6"),
     case(fq.cast, X, "int4", out=np.frombuffer(X.tobytes(), X.dtype).reshape(4, 6), says="out"),
+    case(fq.quantize_gradient, X, "int4:axis=2", says="axis 2"),
+    case(fq.quantize_gradient, LEAF, "itn4", says="itn4 int4"),
+    case(fq.quantize_gradient, LEAF, "int4:axis=2", says="axis 2 4 6"),
+    case(fq.quantize_gradient, LEAF, "int4:axis=out", says="axis out"),
+    case(fq.quantize_gradient, LEAF, "int4:axis=0", scale=X[0], says="scale 4 6"),
+    case(fq.quantize_gradient, LEAF, "int4", scale=1, range=1, says="scale range"),
+    case(fq.quantize_gradient, LEAF, "int4:symmetric=false", scale=1, says="zero_point"),
+    case(fq.quantize_gradient, LEAF, "int4", tensor_scale=1, says="tensor_scale"),
+    case(fq.quantize_gradient, LEAF, "int4", scale=LEARNED, says="scale gradient detach"),
+    case(fq.fake_quantize, LEAF, "nvfp4", tensor_scale=LEARNED, says="tensor_scale gradient"),
+    case(fq.fake_quantize, LEAF, "int4", scale=1, zero_point=LEARNED, says="zero_point symmetric"),
+    case(fq.fake_quantize, LEAF, "int4:symmetric=false", zero_point=LEARNED, says="scale"),
+    case(fq.fake_quantize, torch.ones(2), "int4", scale=LEARNED, out=torch.ones(2), says="out"),
     case(fq.set_num_threads, -1, says="-1"),
 ]
 
@@ -121,6 +135,7 @@ BAD_TYPES = [
     case(fq.cast, X, "int4", out=X.astype(np.float64), says="out float64 float32"),
     case(fq.cast, X, "int4", out=torch.ones(4, 6), says="out"),
     case(fq.fake_quantize, X, "int4", scale="1", says="scale str"),
+    case(fq.quantize_gradient, [1.0], "int4", says="x list"),
     case(fq.IntFormat, 4.0, says="bits float"),
     case(fq.FloatFormat, "4", 3, says="exponent_bits str"),
     case(fq.Scheme, "int4", axis=1.0, says="axis float"),

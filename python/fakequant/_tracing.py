@@ -1,0 +1,34 @@
+"""Lets torch.compile trace code that parses text in the native module, with no import of torch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+R = TypeVar("R")
+
+
+def constant(function: Callable[..., R]) -> Callable[..., R]:
+    """Caches a pure function of plain values. torch.compile calls it rather than tracing it."""
+
+    @functools.lru_cache(maxsize=1024)
+    def attempt(*arguments: object) -> tuple[Any, str | None]:
+        try:
+            return function(*arguments), None
+        except ValueError as error:
+            return None, str(error)
+
+    def _fakequant_constant(*arguments: object) -> tuple[Any, str | None]:
+        return attempt(*arguments)
+
+    # What torch.compiler.assume_constant_result does, less a second or two of imports.
+    vars(_fakequant_constant)["_dynamo_marked_constant"] = True
+
+    def call(*arguments: object) -> R:
+        result: R
+        result, error = _fakequant_constant(*arguments)
+        if error is not None:
+            # Raised in traced code, or the compiler would report it as a fault of its own.
+            raise ValueError(error)
+        return result
+
+    return call

@@ -1,0 +1,93 @@
+"""Lends the memory of torch tensors, on the CPU or a GPU, to the kernels through DLPack."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._adapters import Tensor
+from .._direct import Direct, Order
+from .._layout import Layout
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Refuses a tensor that only stands for data, which DLPack would lend all the same."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a strided tensor, got layout {tensor.layout}")
+    kind: Any = type(tensor)
+    wraps = (
+        kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+    if wraps or torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
+        raise TypeError(
+            f"{name} must be a plain tensor, got a {kind.__name__} that wraps or traces one"
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"{name} must be on a CPU, CUDA or HIP device, got {tensor.device}")
+    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() and not tensor._is_zerotensor():
+        raise ValueError(f"{name} holds no data: its storage has been freed")
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Memory(Direct):
+    dtype_name = staticmethod(functools.cache(dtype_name))
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        single = tensor.reshape(()) if tensor.ndim else tensor
+        return single.expand(shape) if shape else single
+
+    def layout(self, tensor: Tensor) -> Layout:
+        size = tensor.element_size()
+        strides = tuple(stride * size for stride in tensor.stride())
+        return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor()))
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        if self.is_dense(tensor):
+            return tensor
+        return self.empty(tensor.shape, tensor.dtype, tensor).copy_(tensor.detach())
+
+    def permute(self, tensor: Tensor, order: Order) -> Tensor:
+        return tensor.permute(order)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        return torch.empty(shape, dtype=dtype, device=like.device)
+
+    def assign(self, target: Tensor, source: Tensor) -> Tensor:
+        return target.copy_(source)
+
+    def lend(self, tensor: Tensor) -> Any:
+        # Unlike Tensor.__dlpack__, this makes no stream wait for another.
+        return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
+
+    def _map(self, x: Tensor, out: Tensor, kernel: Callable[[Any, Any], None]) -> Tensor:
+        if out is not None:
+            return super()._map(x, out, kernel)
+        # The usual call, by a shorter way: empty_like takes a third of the time of empty.
+        x = self.dense(x)
+        out = torch.empty_like(x)
+        kernel(self.lend(x), self.lend(out))
+        return out
+
+    def queue(self, like: Tensor) -> Any:
+        if like.is_cpu:
+            return None
+
+        def allocate(size: int) -> tuple[Tensor, int]:
+            scratch = torch.empty(size, dtype=torch.uint8, device=like.device)
+            return scratch, scratch.data_ptr()
+
+        return torch.cuda.current_stream(like.device).cuda_stream, allocate
+
+
+def draw_seed(like: Tensor) -> Tensor:
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=like.device)
