@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -25,12 +26,16 @@ struct Tensors {
   explicit Tensors(const Shape& shape)
       : input(Allocate(shape)),
         output(Allocate(shape)),
+        upstream(Allocate(shape)),
         x(input.get(), shape),
         out(output.get(), shape),
-        ranges(std::max(shape[0], shape[1]), 3.0F) {
+        ranges(std::max(shape[0], shape[1]), 3.0F),
+        steps(x.size() / 32, 0.02F),
+        step_grads(steps.size()) {
     std::mt19937 generator(0);
     std::normal_distribution<float> normal;
     std::generate_n(input.get(), x.size(), [&] { return normal(generator); });
+    std::generate_n(upstream.get(), x.size(), [&] { return normal(generator); });
   }
 
   // Aligned as Paddle's and PyTorch's tensors are.
@@ -39,13 +44,15 @@ struct Tensors {
             &std::free};
   }
 
-  Memory input, output;
+  Memory input, output, upstream;
   TensorView<const float> x;
   TensorView<float> out;
-  std::vector<float> ranges;
+  std::vector<float> ranges, steps, step_grads;
 };
 
 using Operation = std::function<void(const CPUContext&, Tensors&)>;
+
+constexpr double kNoTarget = HUGE_VAL;
 
 struct Row {
   std::string name;
@@ -82,6 +89,20 @@ Operation FakeQuantize(const char* text) {
   };
 }
 
+// Forward and backward. They move five tensors, where a copy moves two.
+Operation Learn(const char* text) {
+  return [scheme = Scheme::Parse(text)](const CPUContext& context, Tensors& t) {
+    const Shape shape = scheme.ScaleShape(t.x.shape);
+    QuantizeOptions<float> options;
+    options.given.scale.emplace(t.steps.data(), shape);
+    Scales<float> grads;
+    grads.scale.emplace(t.step_grads.data(), shape);
+    FakeQuantizeFunctor<CPUContext, float>()(context, t.x, scheme, options, t.out);
+    LearnedGradientFunctor<CPUContext, float>()(context, t.x, {t.upstream.get(), t.x.shape}, scheme,
+                                                options, Estimator::kClipped, t.out, grads);
+  };
+}
+
 std::vector<Row> Rows() {
   const Operation abs_max = [](const CPUContext& context, Tensors& t) {
     FindAbsMaxFunctor<CPUContext, float>()(context, t.x, {t.ranges.data(), {}});
@@ -110,6 +131,10 @@ std::vector<Row> Rows() {
   for (const char* format : {"int8", "float8_e4m3fn"}) {
     rows.push_back(
         {std::string("stochastic cast, ") + format, {9, 2.4}, Cast(format, Rounding::kStochastic)});
+  }
+  for (const char* scheme :
+       {"int8", "int8:axis=0", "int8:axis=1", "float8_e4m3fn", "int4:block=32"}) {
+    rows.push_back({std::string("learned, both passes, ") + scheme, {kNoTarget, 3}, Learn(scheme)});
   }
   return rows;
 }

@@ -30,10 +30,12 @@ struct Tracker {
     const float last_count = count[group];
     const float next_count = !seen.any ? last_count : NextCount(last_count);
     Extremes<float> next = {{0, 0}, next_count > 0};
-    for (int64_t side = 0; side < sides; ++side) {
+    // Unrolled, or a GPU would keep both arrays in memory to index them.
+    FQ_EACH(side, 2) {
+      if (side == sides) break;
       const int64_t i = side * groups + group;
       const float value = seen.any ? FoldOne(i, seen.side[side], next_count, stores) : range[i];
-      (side == 0 ? next.side[0] : next.side[1]) = value;
+      next.side[side] = value;
       if (stores) range[i] = value;
     }
     if (stores) count[group] = next_count;
@@ -41,7 +43,8 @@ struct Tracker {
   }
 
   FQ_INLINE void Defer(int64_t group, const Extremes<float>& seen) const {
-    if (!seen.any) return;
+    // The CPU does not even measure x for learned ranges that have started.
+    if (!seen.any || (observer == Observer::kLearned && count[group] > 0)) return;
     pending[group] = Max(pending[group], seen.side[0]);
     if (sides == 2) pending[groups + group] = Max(pending[groups + group], seen.side[1]);
   }

@@ -18,6 +18,9 @@ namespace {
 void Run(const Operator& op, paddle::CustomOpKernelContext* context) {
   namespace errors = common::errors;
   try {
+    if (op.body == nullptr) {
+      throw std::runtime_error("fakequant's Paddle operators have no second derivative");
+    }
     context->ValidateAndAssignOutputs(
         Execute(op, *context->AllMutableInput(), context->AttrAt<std::string>(0)));
   } catch (const common::enforce::EnforceNotMet&) {
@@ -57,14 +60,13 @@ Operator Backward(const Operator& op, const Gradient& gradient) {
   return backward;
 }
 
-// Without one, Paddle would take the second derivative to be zero and say nothing.
+// Without one, Paddle would take the second derivative to be zero and say nothing. Run refuses
+// it before it looks at the input, which is absent if only a scale's gradient is differentiated.
 Operator DoubleBackward(const Operator& op) {
   return {op.name,
           {paddle::Grad(paddle::Grad(op.inputs[0]))},
           {{paddle::Grad(paddle::Grad(op.outputs[0].name)), Layout::kLikeInput}},
-          [](Invocation& /*call*/) {
-            throw std::runtime_error("fakequant's Paddle operators have no second derivative");
-          }};
+          /*body=*/nullptr};
 }
 
 struct Entry {

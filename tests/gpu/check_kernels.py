@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-# Four dtypes, each with three kernels that reduce and five that map.
-STREAMING_KERNELS = 4 * (3 + 5)
+# Four dtypes, each with three kernels that reduce, five that map and two that learn.
+STREAMING_KERNELS = 4 * (3 + 5 + 2)
 # As kVectorDepth in funcs/gpu/tuning.h.
 LOADS_IN_FLIGHT = 4
 ROUTES = ("runs", "columns", "scalars")
@@ -102,7 +102,7 @@ def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
     for kernel in kernels:
         if kernel.spills:
             yield f"{kernel.symbol} spills or uses local memory"
-        match = re.search(r"(Map|Reduce)Kernel.*?RouteE(\d)E(Lb1)?", kernel.symbol)
+        match = re.search(r"(Map|Reduce|Learn)Kernel.*?RouteE(\d)E(Lb1)?", kernel.symbol)
         if match is None:
             continue
         job, route = match[1], ROUTES[int(match[2])]
@@ -110,7 +110,7 @@ def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
         families.setdefault(family, []).append(kernel.registers)
         if route != "scalars" and kernel.wide_loads < LOADS_IN_FLIGHT:
             yield f"{kernel.symbol} has {kernel.wide_loads} loads of 128 bits"
-        if route != "scalars" and job == "Map" and kernel.wide_stores == 0:
+        if route != "scalars" and job != "Reduce" and kernel.wide_stores == 0:
             yield f"{kernel.symbol} has no store of 128 bits"
     found = sum(map(len, families.values()))
     if found != STREAMING_KERNELS:

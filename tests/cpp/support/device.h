@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "funcs/observer.h"
 #include "tests/cpp/support/tensor.h"
 
 namespace fakequant::testing {
@@ -24,6 +25,10 @@ struct AverageTensors {
 struct WindowTensors {
   OptionalTensor window;
   Tensor range;
+};
+
+struct ObserverTensors {
+  Tensor range, count, history, pending;
 };
 
 class Device {
@@ -43,6 +48,13 @@ class Device {
                     const Tensor& out) = 0;
   virtual void FakeQuantize(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
                             const Randomness& random, const Tensor& out) = 0;
+  // FakeQuantizeFunctor with keep_non_finite.
+  virtual void FakeQuantizeFinite(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                                  const Randomness& random, const Tensor& out) = 0;
+  virtual void LearnedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
+                               const ScaleTensors& given, const Randomness& random,
+                               Estimator estimator, const Tensor& x_grad,
+                               const ScaleTensors& scale_grads) = 0;
   virtual void ClippedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
                                const ScaleTensors& given, const Randomness& random,
                                const Tensor& x_grad) = 0;
@@ -51,6 +63,12 @@ class Device {
                         const ScaleTensors& used) = 0;
   virtual void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
                           const Tensor& out) = 0;
+
+  virtual void Observe(const Tensor& x, const Scheme& scheme, internal::Observer observer,
+                       internal::ObserverMode mode, const ObserverTensors& state,
+                       const ScaleTensors& out) = 0;
+  virtual void Fold(const Tensor& extremes, internal::Observer observer,
+                    const ObserverTensors& state) = 0;
 
   // FindAbsMaxFunctor or, with an axis, FindChannelAbsMaxFunctor.
   virtual void FindAbsMax(const Tensor& x, std::optional<int> axis, const Tensor& abs_max,

@@ -25,6 +25,18 @@ class DeviceOn : public Device {
     Call<FakeQuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random}, View{out});
   }
 
+  void FakeQuantizeFinite(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                          const Randomness& random, const Tensor& out) override {
+    Call<FakeQuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random, true}, View{out});
+  }
+
+  void LearnedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
+                       const ScaleTensors& given, const Randomness& random, Estimator estimator,
+                       const Tensor& x_grad, const ScaleTensors& scale_grads) override {
+    Call<LearnedGradientFunctor>(x.dtype(), View{x}, View{out_grad}, scheme, Options{given, random},
+                                 estimator, View{x_grad}, Options{scale_grads, {}});
+  }
+
   void ClippedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
                        const ScaleTensors& given, const Randomness& random,
                        const Tensor& x_grad) override {
@@ -41,6 +53,18 @@ class DeviceOn : public Device {
   void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
                   const Tensor& out) override {
     Call<DequantizeFunctor>(out.dtype(), View{codes}, scheme, Options{scales, {}}, View{out});
+  }
+
+  void Observe(const Tensor& x, const Scheme& scheme, internal::Observer observer,
+               internal::ObserverMode mode, const ObserverTensors& state,
+               const ScaleTensors& out) override {
+    Call<internal::ObserveFunctor>(x.dtype(), View{x}, scheme, observer, mode, StateOf(state),
+                                   Options{out, {}});
+  }
+
+  void Fold(const Tensor& extremes, internal::Observer observer,
+            const ObserverTensors& state) override {
+    internal::FoldFunctor<Context>()(context_, View{extremes}, observer, StateOf(state));
   }
 
   void FindAbsMax(const Tensor& x, std::optional<int> axis, const Tensor& abs_max,
@@ -96,6 +120,11 @@ class DeviceOn : public Device {
     return tensor ? OptionalView<S>(tensor->As<S>()) : std::nullopt;
   }
 
+  static internal::ObserverState StateOf(const ObserverTensors& state) {
+    return {state.range.As<float>(), state.count.As<float>(), state.history.As<float>(),
+            state.pending.As<float>()};
+  }
+
   // Each of these becomes whichever type the functor asks for.
   // NOLINTBEGIN(google-explicit-constructor)
   struct View {
@@ -109,6 +138,7 @@ class DeviceOn : public Device {
   struct Options {
     const ScaleTensors& of;
     Randomness random;
+    bool keep_non_finite = false;
     template <typename S>
     operator Scales<S>() const {
       return {Maybe<S>(of.scale), Maybe<S>(of.range), Maybe<S>(of.zero_point),
@@ -116,7 +146,7 @@ class DeviceOn : public Device {
     }
     template <typename S>
     operator QuantizeOptions<S>() const {
-      return {*this, random};
+      return {*this, random, keep_non_finite};
     }
   };
 

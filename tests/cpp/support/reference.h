@@ -42,6 +42,8 @@ struct Quantized {
   double tensor_scale = 0;
   // For each element. `inside` is 1 where the rounded code needed no clamp, and else 0.
   Values values, codes, inside;
+  // For each element, LSQ's d value / d scale.
+  Values slopes;
 };
 
 // `scale` and `zero_point` are computed from x if `scale` is empty.

@@ -190,6 +190,7 @@ Quantized Quantize(const Values& x, const Shape& shape, DType dtype, const Schem
     result.codes.push_back(
         encodable ? static_cast<double>(Encode(z == 0 ? level : level + z, format)) : 0);
     result.inside.push_back(rounded < low - z || rounded > high - z ? 0 : 1);
+    result.slopes.push_back(result.inside.back() != 0 ? fit(level - scaled) : level);
   }
   return result;
 }
