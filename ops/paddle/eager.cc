@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "ops/paddle/accelerate.h"
 #include "ops/paddle/execute.h"
 
 // From paddle/utils/pybind.h, which would bring in all of pybind11.
@@ -104,7 +105,18 @@ PyObject* PyExecute(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t
   return nullptr;
 }
 
+PyObject* PyAccelerate(PyObject* /*module*/, PyObject* enabled) {
+  try {
+    Accelerate(enabled == Py_True);
+    Py_RETURN_NONE;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
 PyMethodDef methods[] = {
+    {"accelerate", PyAccelerate, METH_O, nullptr},
     // The cast through void* is how CPython stores every calling convention in one field.
     {"execute", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(PyExecute)), METH_FASTCALL,
      nullptr},

@@ -2,7 +2,8 @@
 
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
 from . import _adapter, ops  # noqa: F401
+from ._accelerate import accelerate
 from ._convert import convert
 from ._factories import Observer, Quanter
 
-__all__ = ["Observer", "Quanter", "convert", "ops"]
+__all__ = ["Observer", "Quanter", "accelerate", "convert", "ops"]
