@@ -10,7 +10,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/formats.md", "docs/paddle.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/formats.md", "docs/paddle.md", "docs/training.md"]
+)
 def test_examples_run(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
     assert blocks

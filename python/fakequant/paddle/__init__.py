@@ -5,5 +5,27 @@ from . import _adapter, ops  # noqa: F401
 from ._accelerate import accelerate
 from ._convert import convert
 from ._factories import Observer, Quanter
+from ._layers import FakeQuantize
+from ._prepare import MODELS as _MODELS
+from ._step import update_on_step
 
-__all__ = ["Observer", "Quanter", "accelerate", "convert", "ops"]
+prepare = _MODELS.prepare
+unprepare = _MODELS.unprepare
+summary = _MODELS.summary
+freeze_observers = _MODELS.freeze_observers
+enable_quantization = _MODELS.enable_quantization
+
+__all__ = [
+    "FakeQuantize",
+    "Observer",
+    "Quanter",
+    "accelerate",
+    "convert",
+    "enable_quantization",
+    "freeze_observers",
+    "ops",
+    "prepare",
+    "summary",
+    "unprepare",
+    "update_on_step",
+]

@@ -1,4 +1,4 @@
-"""Replaces quanters and observers with layers that need only Paddle."""
+"""Replaces quantizers and observers with layers that need only Paddle."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
+from .._layers.prepared import SLOTS, Prepared
+from ._layers import PaddleQuantizer
 from ._quanters import RangeLayer
 from ._stock import Dequantize, QuantizeDequantize
 
@@ -33,20 +35,31 @@ def _frozen_parameter(values: Tensor) -> Tensor:
     return parameter
 
 
-def _changes(parent: nn.Layer, name: str, quanter: RangeLayer) -> list[_Change]:
-    weight_name = None
+def _weight_name(parent: nn.Layer, name: str) -> str | None:
+    """The weight that the sublayer `name` quantizes, if it has one."""
     if isinstance(parent, ConvertibleQuantedLayer):
-        weight_name = {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(
-            name
-        )
-        # Here the role is known even if the quanter never ran.
-        quanter._confirm_role(None if weight_name is None else getattr(parent, weight_name))
-    arguments = quanter.bit_length(), quanter._final_plan().axis, quanter._final_range()
+        return {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(name)
+    return "weight" if isinstance(parent, Prepared) and name == SLOTS["weight"] else None
+
+
+def _changes(parent: nn.Layer, name: str, quantizer: PaddleQuantizer) -> list[_Change]:
+    if not quantizer.enabled or (isinstance(parent, Prepared) and name == SLOTS["gradient"]):
+        return [_Change(parent, name, nn.Identity())]
+    bit_length = quantizer.bit_length()
+    weight_name = _weight_name(parent, name)
+    weight = None if weight_name is None else getattr(parent, weight_name)
+    if isinstance(quantizer, RangeLayer):
+        if isinstance(parent, ConvertibleQuantedLayer):
+            # Here the role is known even if the quanter never ran.
+            quantizer._confirm_role(weight)
+        weight = quantizer._recall_role()
+    final_range = quantizer._final_range(weight)
+    arguments = bit_length, quantizer._plan.axis, final_range
     if weight_name is None:
         return [_Change(parent, name, QuantizeDequantize(*arguments))]
     layer = Dequantize(*arguments)
     # A new parameter, since another layer may share the old one.
-    levels = _frozen_parameter(layer.adopt(getattr(parent, weight_name)))
+    levels = _frozen_parameter(layer.adopt(weight))
     return [_Change(parent, name, layer), _Change(parent, weight_name, levels)]
 
 
@@ -60,17 +73,18 @@ def convert(model: _Model, *, inplace: bool = False) -> _Model:
         ValueError: A quanter has seen no data, has mistaken a weight for an input or the reverse,
             or has a scheme that Paddle's operators cannot compute. The model is then unchanged.
     """
-    if not isinstance(model, nn.Layer) or isinstance(model, RangeLayer):
+    if not isinstance(model, nn.Layer) or isinstance(model, PaddleQuantizer):
         raise TypeError(f"model must be a layer that holds quanters, got {type(model).__name__}")
     if not inplace:
         model = copy.deepcopy(model)
-    changes = [
-        change
-        for parent in model.sublayers(include_self=True)
-        for name, child in parent._sub_layers.items()
-        if isinstance(child, RangeLayer)
-        for change in _changes(parent, name, child)
-    ]
+    changes = []
+    for path, parent in model.named_sublayers(include_self=True):
+        for name, child in parent._sub_layers.items():
+            if isinstance(child, PaddleQuantizer):
+                try:
+                    changes += _changes(parent, name, child)
+                except ValueError as error:
+                    raise ValueError(f"{path}.{name}: {error}".lstrip(".")) from None
     for change in changes:
         setattr(change.parent, change.name, change.value)
         if isinstance(change.parent, ConvertibleQuantedLayer):

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from paddle.quantization.factory import QuanterFactory
 
+from .._layers.settings import Settings
 from .._scheme import SchemeLike
-from ._config import Config
 from ._quanters import ObserverLayer, QuanterLayer
 
 
 class Quanter(QuanterFactory):
     """Fake-quantizes a weight or a layer's input, for `paddle.quantization.QAT`.
 
-    Args:
-        scheme: A signed, symmetric scheme, per tensor or per channel. Its axis may be "out" or
-            "in".
-        observer: Where the range comes from: "dynamic", "moving_average", "running_max" or
-            "window". The default is "dynamic" for a weight and "moving_average" for an input.
-        window_size: How many updates the "window" observer remembers.
-        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer
-            and "clipped" with the others.
+    The arguments are those of `FakeQuantize`, except that the scheme's axis may be "out" or "in",
+    and a weight's observer is "dynamic" by default.
     """
 
     def __init__(
@@ -30,7 +24,7 @@ class Quanter(QuanterFactory):
         window_size: int = 10000,
         estimator: str | None = None,
     ) -> None:
-        super().__init__(config=Config.checked(scheme, observer, window_size, estimator))
+        super().__init__(settings=Settings.checked(scheme, observer, window_size, estimator))
 
     def _get_class(self) -> type[QuanterLayer]:
         return QuanterLayer
@@ -45,7 +39,10 @@ class Observer(QuanterFactory):
     def __init__(
         self, scheme: SchemeLike, observer: str | None = "running_max", *, window_size: int = 10000
     ) -> None:
-        super().__init__(config=Config.checked(scheme, observer, window_size, None))
+        settings = Settings.checked(scheme, observer, window_size, None)
+        if settings.observer == "learned":
+            raise ValueError("observer 'learned' needs gradients, so it needs a Quanter and QAT")
+        super().__init__(settings=settings)
 
     def _get_class(self) -> type[ObserverLayer]:
         return ObserverLayer

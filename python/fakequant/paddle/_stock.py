@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, _C_ops, _legacy_C_ops
 
 from ._plugin import dtype_name
-from ._tracker import ExactState
+from ._state import ExactState
 
 _E4M3_MAX = 448
 _FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): 57344}

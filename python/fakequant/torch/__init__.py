@@ -1,3 +1,23 @@
-"""PyTorch support. `fakequant`'s own functions take torch tensors with no import from here."""
+"""fakequant for PyTorch: layers for quantization-aware training."""
 
-__all__: list[str] = []
+# The adapter is imported now so that torch.compile finds fakequant's operators.
+from . import _adapter  # noqa: F401
+from ._layers import FakeQuantize
+from ._prepare import MODELS as _MODELS
+from ._step import update_on_step
+
+prepare = _MODELS.prepare
+unprepare = _MODELS.unprepare
+summary = _MODELS.summary
+freeze_observers = _MODELS.freeze_observers
+enable_quantization = _MODELS.enable_quantization
+
+__all__ = [
+    "FakeQuantize",
+    "enable_quantization",
+    "freeze_observers",
+    "prepare",
+    "summary",
+    "unprepare",
+    "update_on_step",
+]

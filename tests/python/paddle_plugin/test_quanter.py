@@ -67,10 +67,24 @@ def test_defaults_depend_on_the_role():
     assert_same(linear.weight_quanter(linear.weight), expected)
 
 
-@pytest.mark.parametrize("scheme", ["int8_narrow", "float4_e2m1fn", "int8:arithmetic=reciprocal"])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "int8_narrow",
+        "float4_e2m1fn",
+        "int8:arithmetic=reciprocal",
+        "uint8",
+        "uint4:symmetric=false",
+        "int4:block=8",
+        "mxfp4",
+        "nvfp4",
+    ],
+)
 def test_a_scheme_that_paddle_cannot_deploy_keeps_its_own_arithmetic(scheme):
-    x = varied((1000,))
-    assert_same(build(scheme)(tensor(x)), fq.fake_quantize(x, scheme))
+    x, model = varied((1000,)), nn.Sequential(build(scheme))
+    assert_same(model(tensor(x)), fq.fake_quantize(x, scheme))
+    with pytest.raises(ValueError, match=f"'{fq.Scheme(scheme)}' quanter .* cannot be converted"):
+        fqp.convert(model)
 
 
 @pytest.mark.parametrize(
@@ -224,11 +238,12 @@ def test_state_that_does_not_fit_is_skipped_whole(scheme, window_size, first):
         source(tensor([1, 2]))
     if first:
         layer(tensor(first))
-    before = state_of(layer.tracker)
+    before = state_of(layer)
+    del before["role"]
     with pytest.warns(UserWarning, match="Skip loading"):
         missing, _ = layer.set_state_dict(source.state_dict())
-    assert sorted(missing) == sorted(f"tracker.{name}" for name in before)
-    assert state_of(layer.tracker) == before
+    assert sorted(missing) == sorted(before)
+    assert state_of(layer).items() >= before.items()
 
 
 def test_a_state_dict_without_hooks_holds_tensors():
@@ -236,10 +251,9 @@ def test_a_state_dict_without_hooks_holds_tensors():
     assert all(isinstance(value, paddle.Tensor) for value in state.values())
 
 
-def test_channels_share_the_slots_of_a_window():
+def test_each_channel_has_its_own_window():
     layer = build("int8:axis=0", "window", window_size=2)
-    # The NaN leaves the 1 in its slot, and the last update takes the slot of the 5.
-    for value, expected in (1, 1), (5, 5), (NAN, 5), (1, 1):
+    for value, expected in (1, 1), (5, 5), (NAN, 5), (1, 5), (1, 1):
         layer(tensor([value, 2]))
         assert_same(layer.scales(), [expected, 2])
 
@@ -293,12 +307,8 @@ def test_a_global_configuration_also_wraps_layers_without_weights(method, factor
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"scheme": "mxfp4"}, ValueError, "mxfp4.*blocks"),
-        ({"scheme": "int8:symmetric=false"}, ValueError, "asymmetric"),
-        ({"scheme": "uint8"}, ValueError, "uint8.*unsigned"),
-        ({"scheme": "int8:rounding=stochastic"}, ValueError, "stochastic"),
         ({"scheme": 8}, TypeError, "scheme"),
-        ({"observer": "learned"}, ValueError, "observer must be .*window, got 'learned'"),
+        ({"observer": "lsq"}, ValueError, "observer must be .*learned, got 'lsq'"),
         ({"estimator": "lsq"}, ValueError, "estimator must be"),
         ({"window_size": 0}, ValueError, "window_size must be from 1"),
         ({"window_size": 2.5}, TypeError, "window_size must be an integer"),
@@ -314,7 +324,7 @@ def test_bad_configuration(arguments, error, message):
     ("x", "error", "message"),
     [
         (tensor([[1, 2, 3]]), ValueError, "x must have the 2 channels .* got 3"),
-        (tensor([1, 2]), ValueError, "axis must be one of x's 1 axes, got 1"),
+        (tensor([1, 2]), ValueError, "axis"),
         (tensor([[1, 2]], np.int64), TypeError, "x must be float16"),
         ([[1, 2]], TypeError, "x must be a Paddle tensor"),
     ],

@@ -1,0 +1,1 @@
+"""The logic of the quantization-aware layers, which both frameworks share."""

@@ -1,0 +1,39 @@
+"""What `prepare` and `summary` need to know of a framework."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from .quantizer import Quantizer
+from .settings import Geometry, Settings, Site
+
+
+class Framework(Protocol):
+    def named_layers(self, model: Any) -> list[tuple[str, Any]]:
+        """The model and all its sublayers, each under every name that it has."""
+
+    def own_parameters(self, layer: Any) -> Iterable[str]: ...
+
+    def stock_class(self, layer: Any) -> Any:
+        """The linear or convolution class that the layer derives from, or None."""
+
+    def geometry(self, layer: Any) -> Geometry:
+        """Of a layer that has a stock class."""
+
+    def bypassed(self, parent: Any) -> Iterable[Any]:
+        """The sublayers whose weights `parent` is known to use without calling them."""
+
+    def is_callable(self, layer: Any) -> bool:
+        """False for a container that has no forward."""
+
+    def quantizer(self, settings: Settings, site: Site, beside: Any) -> Quantizer:
+        """A new one, on the device of the layer `beside`."""
+
+    def attach_output(self, layer: Any, quantizer: Quantizer) -> None:
+        """Fills OUTPUT_SLOT, and hooks `quantize_output`."""
+
+    def detach_output(self, layer: Any) -> None: ...
+
+    def close_shortcuts(self, model: Any) -> None:
+        """Turns off the paths that would sometimes go around a prepared layer."""
+
+    def open_shortcuts(self, model: Any) -> None: ...

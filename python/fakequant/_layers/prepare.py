@@ -1,0 +1,216 @@
+"""Chooses the layers of a model to quantize, changes them, and changes them back."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Generic, TypeVar
+
+from .. import _checks
+from .._scheme import SchemeLike, as_scheme
+from .framework import Framework
+from .prepared import OUTPUT_SLOT, SLOTS, Prepared, prepared_class
+from .quantizer import Quantizer, set_switch
+from .settings import Settings, Site
+from .summary import Summary, obstacles, summarize
+
+_Model = TypeVar("_Model")
+_Layer = TypeVar("_Layer")
+_Named = list[tuple[str, Any]]
+
+
+def _patterns(argument: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise _checks.wrong_type(argument, "a name pattern, or several", value)
+    return [_checks.text(f"each pattern of {argument}", each) for each in value]
+
+
+def _matches(argument: str, pattern: str, named: _Named, *, below: bool) -> _Named:
+    """The layers that a pattern names and, if `below`, all those inside them."""
+    hits = [name for name, _ in named if fnmatchcase(name, pattern.strip())]
+    if not hits:
+        near = difflib.get_close_matches(pattern, [name for name, _ in named])
+        advice = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise ValueError(f"{argument} pattern {pattern!r} matches no layer's name{advice}")
+    prefixes = tuple(hit + "." if hit else "" for hit in hits) if below else ()
+    return [(name, layer) for name, layer in named if name in hits or name.startswith(prefixes)]
+
+
+def _settings(options: Mapping[str, Any]) -> dict[str, Settings]:
+    """For each role that has a scheme."""
+    chosen = {
+        "input": (options["activation"], options["observer"]),
+        "weight": (options["weight"], options["weight_observer"]),
+        "gradient": (options["gradient"], None),
+    }
+    return {
+        role: Settings.checked(scheme, observer, options["window_size"], options["estimator"])
+        for role, (scheme, observer) in chosen.items()
+        if scheme is not None
+    }
+
+
+def _overridden(
+    defaults: dict[str, Any], overrides: object, named: _Named, layers: dict[int, Any]
+) -> dict[int, dict[str, Any]]:
+    """The options of each of `layers`, by its id."""
+    if not isinstance(overrides, Mapping):
+        raise _checks.wrong_type("overrides", "a dict from name patterns to dicts", overrides)
+    options = dict.fromkeys(layers, defaults)
+    for pattern in _patterns("overrides", overrides):
+        changes = overrides[pattern]
+        if not isinstance(changes, Mapping):
+            example = "a dict, such as {'weight': 'int8'}"
+            raise _checks.wrong_type(f"overrides[{pattern!r}]", example, changes)
+        for key in changes.keys() - defaults.keys():
+            raise ValueError(f"overrides[{pattern!r}] takes {', '.join(defaults)}, got {key!r}")
+        found = {id(layer) for _, layer in _matches("overrides", pattern, named, below=True)}
+        if found.isdisjoint(layers):
+            raise ValueError(f"overrides pattern {pattern!r} matches no layer that is quantized")
+        options.update({key: {**options[key], **changes} for key in found & layers.keys()})
+    return options
+
+
+class Models(Generic[_Layer]):
+    """The public functions on models, for one framework."""
+
+    def __init__(self, framework: Framework, layer_type: type[_Layer]) -> None:
+        self._framework, self._layer_type = framework, layer_type
+
+    def named_layers(self, model: object) -> _Named:
+        if not isinstance(model, self._layer_type):
+            raise _checks.wrong_type("model", f"a {self._layer_type.__name__}", model)
+        return self._framework.named_layers(model)
+
+    def _build(self, name: str, layer: Any, role: str, settings: Settings) -> Quantizer:
+        framework, owner = self._framework, type(layer).__name__
+        try:
+            geometry = framework.geometry(layer) if framework.stock_class(layer) else None
+            site = geometry.site(role, owner) if geometry else Site(role, owner)
+            quantizer = framework.quantizer(settings, site, layer)
+            if role == "weight":
+                shape = quantizer._viewed(layer.weight.detach()).shape
+                # Refuses an axis or a tile that the weight lacks, now and not in the first step.
+                as_scheme(quantizer._plan.scheme)._native.scale_shape(shape)
+                quantizer._fit(shape)
+            elif (
+                geometry
+                and quantizer._plan.axis == geometry.channel_axis
+                and settings.scheme.block is None
+            ):
+                quantizer._fit(geometry.probe(role))
+        except ValueError as error:
+            raise ValueError(f"cannot prepare {name or 'the model'}: {error}") from None
+        quantizer.training = layer.training
+        return quantizer
+
+    def _output_quantizers(
+        self, outputs: object, defaults: dict[str, Any], named: _Named
+    ) -> list[tuple[Any, Quantizer]]:
+        framework = self._framework
+        bypassed = {id(child) for _, parent in named for child in framework.bypassed(parent)}
+        chosen = {}
+        for pattern in _patterns("outputs", outputs):
+            scheme = outputs[pattern] if isinstance(outputs, Mapping) else defaults["activation"]
+            if scheme is None:
+                raise ValueError(f"outputs pattern {pattern!r} needs a scheme, or activation= one")
+            settings = _settings({**defaults, "activation": scheme})["input"]
+            for name, layer in _matches("outputs", pattern, named, below=False):
+                if id(layer) in bypassed or not framework.is_callable(layer):
+                    raise ValueError(
+                        f"outputs pattern {pattern!r} names {name}, which is not called"
+                    )
+                chosen[id(layer)] = layer, self._build(name, layer, "output", settings)
+        return list(chosen.values())
+
+    def prepare(
+        self,
+        model: _Model,
+        weight: SchemeLike | None = None,
+        activation: SchemeLike | None = None,
+        *,
+        gradient: SchemeLike | None = None,
+        observer: str | None = None,
+        weight_observer: str | None = None,
+        window_size: int = 10000,
+        estimator: str | None = None,
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        exclude: str | Iterable[str] = (),
+        outputs: str | Iterable[str] | Mapping[str, SchemeLike] = (),
+    ) -> _Model:
+        """Quantizes the model's linear and convolution layers in place, and returns it.
+
+        `weight`, `activation` and `gradient` are the schemes of each layer's weight, its input and
+        the gradient of its output; None leaves one as it is. `observer` is the activations'.
+
+        Patterns are shell-style, on the names of layers. `exclude` and `overrides` also cover the
+        layers inside a match. An override is a dict of the arguments before `overrides`, and later
+        ones win. `outputs` names layers of any kind whose output is quantized too: by `activation`,
+        or by the scheme that a dict gives. After an error the model is unchanged.
+        """
+        named = self.named_layers(model)
+        for name, layer in named:
+            if isinstance(layer, Prepared) or hasattr(layer, OUTPUT_SLOT):
+                raise ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
+        defaults = {
+            "weight": weight,
+            "activation": activation,
+            "gradient": gradient,
+            "observer": observer,
+            "weight_observer": weight_observer,
+            "window_size": window_size,
+            "estimator": estimator,
+        }
+        _settings(defaults)
+        left = set(obstacles(self._framework, named))
+        for pattern in _patterns("exclude", exclude):
+            left.update(id(layer) for _, layer in _matches("exclude", pattern, named, below=True))
+        layers = {id(layer): (name, layer) for name, layer in named if id(layer) not in left}
+
+        changes = []
+        overridden = _overridden(defaults, {} if overrides is None else overrides, named, layers)
+        for key, options in overridden.items():
+            name, layer = layers[key]
+            roles = _settings(options).items()
+            if roles:
+                changes.append((layer, {r: self._build(name, layer, r, each) for r, each in roles}))
+        output_quantizers = self._output_quantizers(outputs, defaults, named)
+        if not changes and not output_quantizers:
+            raise ValueError(
+                "nothing to quantize: prepare needs a scheme, and a linear or convolution layer "
+                "that is not excluded"
+            )
+
+        for layer, quantizers in changes:
+            for role, slot in SLOTS.items():
+                setattr(layer, slot, quantizers.get(role))
+            layer.__class__ = prepared_class(type(layer))
+        for layer, quantizer in output_quantizers:
+            self._framework.attach_output(layer, quantizer)
+        self._framework.close_shortcuts(model)
+        return model
+
+    def unprepare(self, model: _Model) -> _Model:
+        """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""
+        for _, layer in self.named_layers(model):
+            if isinstance(layer, Prepared):
+                layer.__class__ = layer._plain
+                for slot in SLOTS.values():
+                    delattr(layer, slot)
+            if hasattr(layer, OUTPUT_SLOT):
+                self._framework.detach_output(layer)
+        self._framework.open_shortcuts(model)
+        return model
+
+    def summary(self, model: _Layer) -> Summary:
+        """What `prepare` quantized, and every weight that is left in float, with the reason."""
+        return summarize(self._framework, self.named_layers(model))
+
+    def freeze_observers(self, model: _Layer, frozen: bool = True) -> None:
+        """Stops, or restarts, every range in a model or one layer from moving."""
+        set_switch(self.named_layers(model), "frozen", frozen)
+
+    def enable_quantization(self, model: _Layer, enabled: bool = True) -> None:
+        """Turns rounding on or off in a model or one layer. Observers see the data either way."""
+        set_switch(self.named_layers(model), "enabled", enabled)

@@ -1,0 +1,176 @@
+"""What a quantizer was asked to do, and what that means for one tensor of one layer."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import _checks
+from .._formats import IntFormat
+from .._scheme import Scheme, SchemeLike, as_scheme
+
+_OBSERVERS = ("dynamic", "moving_average", "running_max", "window", "learned")
+_ESTIMATORS = ("identity", "clipped")
+# Paddle's converted layers take exponent and mantissa bits in place of a bit length.
+_FLOAT8_BITS = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}
+_TWO_LEVELS = "float8_e4m3fn"
+
+
+def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
+    if value is None:
+        return None
+    choice = _checks.text(name, value).strip().lower()
+    if choice not in choices:
+        raise ValueError(f"{name} must be None or one of {', '.join(choices)}, got {value!r}")
+    return choice
+
+
+def stock_bit_length(scheme: Scheme) -> int | tuple[int, int] | None:
+    """What Paddle calls the format, or None if its operators cannot compute the scheme."""
+    if (
+        scheme.block is not None
+        or not scheme.symmetric
+        or scheme.rounding != "nearest_even"
+        or scheme.scale_format != "float32"
+        or scheme.arithmetic not in (None, "paddle")
+    ):
+        return None
+    if isinstance(scheme.format, IntFormat):
+        return scheme.format.bits if scheme.format.signed and not scheme.format.narrow else None
+    return _FLOAT8_BITS.get(str(scheme.format))
+
+
+@dataclass(frozen=True)
+class Site:
+    """One tensor of one layer."""
+
+    role: str = "input"
+    # The name of the layer's type.
+    owner: str = "FakeQuantize"
+    # Where the channels "in" and "out" lie, for those that it has.
+    axes: Mapping[str, int] = field(default_factory=dict)
+    # Set for a convolution's weight: 0, or the groups of a transposed convolution.
+    transposed_groups: int | None = None
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a linear or convolution layer lays out its tensors."""
+
+    # The axis of the channels, in the input and the output.
+    channel_axis: int
+    in_channels: int
+    out_channels: int
+    # Whether the weight's axes start (out, in), and not (in, out).
+    out_first: bool
+    # None for a linear layer.
+    groups: int | None = None
+
+    def site(self, role: str, owner: str) -> Site:
+        if role != "weight":
+            return Site(role, owner, {"in" if role == "input" else "out": self.channel_axis})
+        axes = {"out": 0, "in": 1} if self.out_first else {"in": 0, "out": 1}
+        view = None if self.groups is None else 0 if self.out_first else self.groups
+        return Site(role, owner, axes, view)
+
+    def probe(self, role: str) -> tuple[int, ...]:
+        """A shape with the right length on the channel axis of the input or the output."""
+        shape = [1] * max(self.channel_axis + 1, -self.channel_axis)
+        shape[self.channel_axis] = self.in_channels if role == "input" else self.out_channels
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one tensor is quantized, with every default filled in. Tracers can read all of it."""
+
+    role: str
+    scheme: str
+    # The same, except that stochastic rounding gives way to nearest-even.
+    evaluation_scheme: str
+    axis: int | None
+    observer: str
+    estimator: str
+    # The argument of fake_quantize that the observer supplies: range, scale or tensor_scale.
+    given: str
+    # The lowest code, and one over the number of steps to the highest.
+    lowest: float
+    per_step: float
+    # If set, the tensor is a convolution's weight that is viewed as a matrix: see Site.
+    transposed_groups: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A quantizer's arguments, checked before any layer is built."""
+
+    scheme: Scheme
+    observer: str | None
+    window_size: int
+    estimator: str | None
+
+    @classmethod
+    def checked(
+        cls, scheme: SchemeLike, observer: str | None, window_size: int, estimator: str | None
+    ) -> "Settings":
+        parsed = as_scheme(scheme)
+        observer = _choice("observer", observer, _OBSERVERS)
+        if observer == "learned" and parsed.scale_format == _TWO_LEVELS:
+            raise ValueError(
+                f"observer 'learned' cannot serve '{parsed}', whose tensor scale has no gradient"
+            )
+        return cls(
+            parsed,
+            observer,
+            # A float32 counts the window's rows.
+            _checks.integer("window_size", window_size, 1, 2**24),
+            _choice("estimator", estimator, _ESTIMATORS),
+        )
+
+    def observer_for(self, role: str) -> str:
+        dynamic = role in ("weight", "gradient") or self.scheme.block is not None
+        return self.observer or ("dynamic" if dynamic else "moving_average")
+
+    def has_one_group(self) -> bool:
+        """Whether an observer keeps one range, whatever the tensor's shape."""
+        scheme = self.scheme
+        return scheme.scale_format == _TWO_LEVELS or scheme.axis is scheme.block is None
+
+    def _axis(self, site: Site, as_matrix: bool) -> int | None:
+        axis = self.scheme.axis
+        axes = {"out": 0, "in": 1} if as_matrix else site.axes
+        if axis is None and isinstance(self.scheme.block, int):
+            # Blocks run along what the layer sums over, forwards or backwards.
+            return axes.get("in" if site.role in ("weight", "input") else "out")
+        if not isinstance(axis, str):
+            return axis
+        if axis not in axes:
+            raise ValueError(
+                f"axis must be {' or '.join(['an integer', *map(repr, axes)])} for the "
+                f"{site.role} of {site.owner}, got {axis!r}"
+            )
+        return axes[axis]
+
+    def plan(self, site: Site, for_paddle: bool) -> Plan:
+        as_matrix = site.transposed_groups is not None and self.scheme.block is not None
+        axis = self._axis(site, as_matrix)
+        scheme = dataclasses.replace(self.scheme, axis=axis)
+        if for_paddle and site.role != "gradient" and stock_bit_length(scheme):
+            # So that a converted model gives the numbers that it trained with.
+            scheme = dataclasses.replace(scheme, arithmetic="paddle")
+        stochastic = scheme.rounding == "stochastic"
+        observer = self.observer_for(site.role)
+        given = "tensor_scale" if scheme.scale_format == _TWO_LEVELS else "range"
+        limits = scheme._native.format
+        return Plan(
+            site.role,
+            str(scheme),
+            str(dataclasses.replace(scheme, rounding="nearest_even") if stochastic else scheme),
+            axis,
+            observer,
+            self.estimator or ("identity" if observer == "dynamic" else "clipped"),
+            given if scheme.symmetric else "scale",
+            limits.min,
+            1 / (limits.max - limits.min),
+            site.transposed_groups if as_matrix else None,
+        )

@@ -1,0 +1,171 @@
+"""The quantizing layer, its state in checkpoints, and what `convert` asks of it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.jit.marker import force_dynamic, not_to_static
+
+from .._adapters import FLOAT_DTYPES
+from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
+from .._layers.settings import Settings, Site, stock_bit_length
+from .._scheme import SchemeLike, as_scheme
+from ._plugin import TENSOR_TYPES, dtype_name, run
+from ._state import ExactState, Length, Receiver, overwrite
+
+
+def check_input(x: object) -> None:
+    """The operators check this too, but only after the state has been given its size."""
+    if not isinstance(x, TENSOR_TYPES):
+        raise TypeError(f"x must be a Paddle tensor, got {type(x).__name__}")
+    dtype = dtype_name(x.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {dtype}")
+
+
+class PaddleQuantizer(Quantizer, ExactState):
+    """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
+
+    def _tensor(self, name: str) -> Tensor:
+        """Part of the state itself, even while a static graph is being built."""
+        tensor: Tensor = self._buffers[name] if name in self._buffers else self._parameters[name]
+        return tensor
+
+    def _groups(self) -> int:
+        return int(self._buffers["count"].shape[0])
+
+    def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        if "count" not in self._buffers:
+            for name in shapes:
+                if name == "range" and self._observer == "learned":
+                    zeros = nn.initializer.Constant()
+                    self.range = self.create_parameter([1], None, "float32", False, zeros)
+                else:
+                    self.register_buffer(name, paddle.zeros([1], "float32"), name in STORED)
+        for name, shape in shapes.items():
+            value = NOTHING_PENDING if name == "pending" else 0
+            overwrite(self._tensor(name), np.full(shape, value, np.float32))
+
+    def _state(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in (*STORED, "pending")}
+
+    def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+        options = f"scheme={self._plan.evaluation_scheme};observer={self._observer};mode={mode}"
+        first, zero_point = run("observe", options, False, x=x, **self._state())[:2]
+        return first, zero_point
+
+    def _fold(self, extremes: Tensor) -> None:
+        run("fold", f"observer={self._observer}", False, extremes=extremes, **self._state())
+
+    def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+        with paddle.amp.auto_cast(enable=False):
+            return super()._with_gradients(first, zero_point)
+
+    def _receivers(self) -> dict[str, Receiver]:
+        """Takes all of a checkpoint's state or none, as its history fits or does not."""
+        if self._observer == "dynamic":
+            return {}
+        known = self._groups()
+        accepted: list[int] = []
+
+        def fits(groups: int) -> bool:
+            if groups == known or (not self._settings.has_one_group() and 0 in (groups, known)):
+                accepted.append(groups)
+            return bool(accepted)
+
+        same = Length(lambda length: length in accepted, "the channels of a history that fits")
+        shapes = self._state_shapes(known)
+        # A list compares its items in order, so `fits` is asked only if the rows agree.
+        lasts = {"history": Length(fits, str(known or "channels")), "range": same, "count": same}
+        return {
+            name: Receiver(
+                self._tensor(name), [*shapes[name][:-1], last], partial(self._load, name)
+            )
+            for name, last in lasts.items()
+        }
+
+    def _load(self, name: str, values: Any) -> None:
+        if name == "history":
+            # A size stays, since a graph that is already built relies on it.
+            known, saved = self._groups(), values.shape[-1]
+            shapes = self._state_shapes(known or saved)
+            self._allocate({"pending": shapes["pending"]} if known and saved else shapes)
+        if values.shape[-1]:
+            self._tensor(name).set_value(values)
+
+    def _describe(self) -> str:
+        return f"the '{self._settings.scheme}' quantizer"
+
+    def bit_length(self) -> int | tuple[int, int]:
+        """An integer's bits, or float8's exponent and mantissa bits."""
+        bits = stock_bit_length(self._settings.scheme)
+        if bits is None:
+            raise ValueError(
+                f"{self._describe()} cannot be converted. Paddle's operators compute int2 to "
+                "int16, float8_e4m3fn and float8_e5m2, symmetric and per tensor or per channel, "
+                "with nearest_even rounding, float32 scales and the paddle arithmetic."
+            )
+        return bits
+
+    def _follows_weight(self) -> bool:
+        """Whether a weight's range comes from its current values, and not from the state."""
+        return self._plan.observer == "dynamic"
+
+    def _final_range(self, weight: Tensor | None) -> Tensor | None:
+        """The range to deploy, or None if it is found anew for each input."""
+        if weight is not None and self._follows_weight():
+            # An observer that has seen nothing gives the range of what it is shown.
+            fresh = FakeQuantize(as_scheme(self._plan.scheme), "running_max")
+            fresh._fit(weight.shape)
+            return fresh.to(weight.place)._observe(weight, "evaluate")[0].reshape([-1])
+        if self._plan.observer == "dynamic":
+            return None
+        if not (self._groups() and self.count.numpy().all()):
+            raise ValueError(f"{self._describe()} has seen no data: train or calibrate it first")
+        # Through the observer, which keeps a learned range positive.
+        options = f"scheme=int8:axis=0;observer={self._observer};mode=evaluate"
+        return run("observe", options, False, x=self.count, **self._state())[0]
+
+
+@force_dynamic
+class FakeQuantize(PaddleQuantizer):
+    """Rounds its input by `scheme`.
+
+    Args:
+        observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
+            or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
+        window_size: How many updates the "window" observer remembers.
+        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
+            and "clipped" with the others.
+        channels: How many ranges a per-channel observer keeps. Without it, the first input or a
+            checkpoint decides.
+    """
+
+    def __init__(
+        self,
+        scheme: SchemeLike,
+        observer: str | None = None,
+        *,
+        window_size: int = 10000,
+        estimator: str | None = None,
+        channels: int | None = None,
+    ) -> None:
+        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
+
+    def _set_up(self, settings: Settings, site: Site, channels: int | None = None) -> Self:
+        nn.Layer.__init__(self)
+        self._plan = settings.plan(site, for_paddle=True)
+        self._create_state(settings, self._plan.observer, channels)
+        return self
+
+    @not_to_static
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x)
+        if not self._has_run:
+            self._has_run = True
+        y: Tensor = self._quantize(x)
+        return y

@@ -1,0 +1,135 @@
+"""The quantizing layer, and its state in checkpoints and under `to`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import _checks
+from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
+from .._layers.settings import Settings, Site
+from .._scheme import SchemeLike
+from . import _observe
+
+
+class FakeQuantize(Quantizer, nn.Module):
+    """Rounds its input by `scheme`.
+
+    Args:
+        observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
+            or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
+        window_size: How many updates the "window" observer remembers.
+        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
+            and "clipped" with the others.
+        channels: How many ranges a per-channel observer keeps. Without it, the first input or a
+            checkpoint decides.
+    """
+
+    def __init__(
+        self,
+        scheme: SchemeLike,
+        observer: str | None = None,
+        *,
+        window_size: int = 10000,
+        estimator: str | None = None,
+        channels: int | None = None,
+    ) -> None:
+        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
+
+    def _set_up(self, settings: Settings, site: Site, channels: int | None = None) -> Self:
+        nn.Module.__init__(self)
+        self._plan = settings.plan(site, for_paddle=False)
+        self._create_state(settings, self._plan.observer, channels)
+        return self
+
+    def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        first = not hasattr(self, "count")
+        # State that is sized under inference_mode must still be able to train.
+        with torch.inference_mode(False):
+            device = None if first else self.count.device
+            fresh = {
+                name: torch.zeros(shape, dtype=torch.float32, device=device)
+                for name, shape in shapes.items()
+            }
+            # Not a buffer, or DistributedDataParallel would overwrite it with that of rank 0.
+            self.pending = fresh.pop("pending").fill_(NOTHING_PENDING)
+            for name, tensor in fresh.items():
+                if name != "range" or self._observer != "learned":
+                    self.register_buffer(name, tensor)
+                elif first:
+                    self.range = nn.Parameter(tensor)
+                else:
+                    self.range.data = tensor
+
+    def _fit(self, shape: Sequence[int]) -> None:
+        if torch.compiler.is_compiling():
+            raise RuntimeError(
+                "a per-channel observer must have its size before torch.compile: run the model "
+                "once in evaluation mode, or give FakeQuantize its channels"
+            )
+        super()._fit(shape)
+
+    def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+        arguments = self._plan.evaluation_scheme, self._observer, mode
+        state = self.count, self.history, self.pending
+        if not torch.compiler.is_compiling():
+            return _observe.observe(x, *arguments, self.range, *state)
+        with torch.no_grad():
+            observed: tuple[Tensor, Tensor] = _observe.observe_operator(
+                x, *arguments, self.range, *state
+            )
+        return observed
+
+    def _fold(self, extremes: Tensor) -> None:
+        _observe.fold(extremes, self._observer, self.range, self.count, self.history, self.pending)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise _checks.wrong_type("x", "a torch tensor", x)
+        if not x.is_floating_point():
+            raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
+        if not torch.compiler.is_compiling() and not self._has_run:
+            self._has_run = True
+        y: Tensor = self._quantize(x)
+        return y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        was_meta = self._observer != "dynamic" and self.count.is_meta
+        super()._apply(keeping_dtype, recurse)
+        if was_meta:
+            # to_empty leaves memory as it finds it.
+            self._allocate(self._state_shapes(self._groups()))
+        elif self._observer != "dynamic":
+            self.pending = keeping_dtype(self.pending)
+        return self
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
+    ) -> None:
+        stateful = self._observer != "dynamic"
+        if stateful and all(prefix + name in state for name in STORED):
+            saved, known = state[prefix + "count"].numel(), self._groups()
+            shapes = {name: tuple(state[prefix + name].shape) for name in STORED}
+            expected = self._state_shapes(saved if 0 in (saved, known) else known)
+            if any(shapes[name] != expected[name] for name in STORED):
+                # Reported here, since torch would load the parts that do fit.
+                arguments[-1].append(
+                    f"the observer {prefix.rstrip('.')} needs the shapes "
+                    f"{[expected[name] for name in STORED]}, got {list(shapes.values())}: its "
+                    "scheme, channels or window_size differ from the checkpoint's"
+                )
+                return
+            if not known or not saved:
+                self._allocate(self._state_shapes(known or saved))
+            for name in STORED:
+                state[prefix + name] = (
+                    state[prefix + name] if saved else getattr(self, name)
+                ).float()
+        super()._load_from_state_dict(state, prefix, *arguments, **keywords)
+        if stateful:
+            self.pending = torch.full_like(self.range.detach(), NOTHING_PENDING)

@@ -1,0 +1,71 @@
+"""The native observer on torch tensors, directly and as an operator that compilers can trace."""
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._adapters import Scales, scale_dtype
+from .._scheme import as_scheme
+from ._adapter import ADAPTER
+from ._memory import check_memory
+
+
+def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]:
+    parsed = as_scheme(scheme)
+    shape = () if parsed.scale_format == "float8_e4m3fn" else tuple(groups)
+    dtype = scale_dtype(ADAPTER.dtype_name(x.dtype))
+    first = ADAPTER.empty(shape, dtype, x)
+    return first, ADAPTER.empty((0,) if parsed.symmetric else shape, dtype, x)
+
+
+def observe(
+    x: Tensor,
+    scheme: str,
+    observer: str,
+    # Not "mode", which clashes with an argument of torch's own.
+    action: str,
+    range: Tensor,
+    count: Tensor,
+    history: Tensor,
+    pending: Tensor,
+) -> tuple[Tensor, Tensor]:
+    check_memory("x", x)
+    parsed = as_scheme(scheme)
+    native = parsed._native
+    first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
+    # Channels keep their order when the axes change theirs, and blocks do not.
+    if parsed.block is None and not ADAPTER.is_dense(x):
+        order, native, _ = ADAPTER._plan(x, parsed, Scales(), None)
+        x = x if order is None else x.permute(order)
+    lend = ADAPTER.lend
+    _core.observe(
+        lend(ADAPTER.dense(x)),
+        native,
+        observer,
+        action,
+        (lend(range), lend(count), lend(history), lend(pending)),
+        lend(first),
+        lend(zero_point),
+        ADAPTER.queue(x),
+    )
+    return first, zero_point
+
+
+observe_operator = torch.library.custom_op(
+    "fakequant::observe", observe, mutates_args=("range", "count", "history", "pending")
+)
+
+
+@observe_operator.register_fake
+def _(x: Tensor, scheme: str, *rest: object) -> tuple[Tensor, Tensor]:
+    parsed = as_scheme(scheme)
+    if parsed.block is None and isinstance(parsed.axis, int):
+        # Leaves the other lengths open.
+        return _outputs(x, scheme, [x.shape[parsed.axis]])
+    whole = parsed.block is None or parsed.scale_format == "float8_e4m3fn"
+    return _outputs(x, scheme, [] if whole else parsed._native.scale_shape(list(map(int, x.shape))))
+
+
+def fold(extremes: Tensor, observer: str, *state: Tensor) -> None:
+    lent = tuple(map(ADAPTER.lend, state))
+    _core.fold(ADAPTER.lend(extremes), observer, lent, ADAPTER.queue(extremes))

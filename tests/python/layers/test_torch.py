@@ -1,0 +1,146 @@
+"""What only PyTorch's layers must fit: the compiler, autocast, attention and transformers."""
+
+import copy
+import pickle
+
+import fakequant as fq
+import fakequant.torch as fqt
+import pytest
+import torch
+from layers.frameworks import TORCH, gradients_of, images, network, state_of
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
+
+
+@pytest.mark.parametrize(
+    ("deferred", "options"),
+    [
+        (False, {"weight": "mxfp4", "activation": "int8:axis=in", "outputs": {"1": "uint8"}}),
+        (False, {"activation": "uint4:symmetric=false", "observer": "learned"}),
+        (
+            True,
+            {
+                "weight": "int4:axis=out",
+                "weight_observer": "learned",
+                "activation": "int8",
+                "gradient": "float8_e5m2",
+            },
+        ),
+    ],
+)
+def test_a_compiled_model_trains_as_an_eager_one(deferred, options):
+    def train(compiled):
+        model = fqt.prepare(network(TORCH), **options)
+        optimizer = TORCH.sgd(model.parameters(), 0.01)
+        if deferred:
+            fqt.update_on_step(model, optimizer)
+        call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+        for step in range(3):
+            optimizer.zero_grad()
+            call(images(TORCH, step, batch=2 + step)).sum().backward()
+            optimizer.step()
+        model.eval()
+        return state_of(TORCH, model), gradients_of(TORCH, model), call(images(TORCH)).tolist()
+
+    torch.compiler.reset()
+    assert train(compiled=True) == train(compiled=False)
+
+
+def test_inductor_keeps_the_state_and_the_bits():
+    layer = fqt.FakeQuantize("int4:axis=1", channels=4)
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(layer, fullgraph=True)
+    for step in range(3):
+        x = images(TORCH, step).detach().contiguous(memory_format=torch.channels_last)
+        assert torch.equal(compiled(x), twin(x.contiguous()))
+    assert state_of(TORCH, layer) == state_of(TORCH, twin)
+
+
+@pytest.mark.parametrize(
+    "scheme", ["int8", "uint8:axis=1,symmetric=false", "nvfp4", "int4:block=2"]
+)
+def test_the_observer_passes_opcheck(scheme):
+    layer, x = fqt.FakeQuantize(scheme, "moving_average"), images(TORCH).detach()
+    layer(x)
+    state = layer.range, layer.count, layer.history, layer.pending
+    torch.library.opcheck(
+        torch.ops.fakequant.observe, (x, scheme, "moving_average", "store", *state)
+    )
+
+
+def test_autocast_rounds_the_float32_weight():
+    model = fqt.prepare(network(TORCH), "int4:axis=out", "int8", observer="learned")
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = model[:3](images(TORCH))
+        y = model[3](hidden)
+        weight = fq.fake_quantize(model[3].weight, "int4:axis=0")
+        expected = nn.functional.linear(fq.fake_quantize(hidden, "int8"), weight, model[3].bias)
+    assert y.dtype == torch.bfloat16
+    assert torch.equal(y, expected)
+    y.sum().backward()
+    assert {each.grad.dtype for each in model.parameters()} == {torch.float32}
+
+
+def test_attention_is_listed_as_left_and_the_fast_path_is_closed():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 1)
+    rounded, x = copy.deepcopy(model), torch.randn(2, 3, 8)
+    for layer in rounded.layers[0].linear1, rounded.layers[0].linear2:
+        layer.weight.data = fq.fake_quantize(layer.weight.data, "int2")
+    padding = torch.tensor([[False, False, True]] * 2)
+    fqt.prepare(model.eval(), weight="int2")
+    with torch.no_grad():
+        y = model(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(y, rounded(x, src_key_padding_mask=padding))
+    left = fqt.summary(model).left
+    assert left["layers.0.self_attn.out_proj.weight"] == "MultiheadAttention does not call it"
+    assert "layers.0.self_attn.in_proj_weight" in left
+    assert fqt.unprepare(model).use_nested_tensor
+    assert not any(layer._forward_pre_hooks for layer in model.modules())
+
+
+def test_transformers_conv1d():
+    config = GPT2Config(vocab_size=16, n_positions=4, n_embd=8, n_layer=1, n_head=2)
+    model = GPT2LMHeadModel(config).eval()
+    rounded, tokens = copy.deepcopy(model), torch.tensor([[1, 5, 9]])
+    for name, weight in rounded.named_parameters():
+        if ".c_" in name and name.endswith("weight"):
+            weight.data = fq.fake_quantize(weight.data, "int4:axis=1")
+    fqt.prepare(model, weight="int4:axis=out", exclude="lm_head")
+    assert torch.equal(model(tokens).logits, rounded(tokens).logits)
+    assert len(fqt.summary(model).quantized) == 4
+
+
+def test_a_whole_model_pickles():
+    model = fqt.prepare(network(TORCH), "int4", "int4", outputs="1")
+    twin = pickle.loads(pickle.dumps(model))
+    assert torch.equal(twin(images(TORCH)), model(images(TORCH)))
+
+
+def test_state_that_does_not_fit_is_refused_whole():
+    source, layer = (fqt.FakeQuantize("int8", "window", window_size=size) for size in (2, 3))
+    source(torch.ones(1))
+    before = state_of(TORCH, layer)
+    with pytest.raises(RuntimeError, match="window_size differ"):
+        layer.load_state_dict(source.state_dict())
+    assert state_of(TORCH, layer) == before
+
+
+def test_a_model_prepared_on_the_meta_device():
+    with torch.device("meta"):
+        model = fqt.prepare(nn.Linear(2, 2), activation="int8:axis=in")
+    model.to_empty(device="cpu")(torch.tensor([[1.0, 2.0]]))
+    assert model.input_quantizer.range.tolist() == [1, 2]
+
+
+def test_state_sized_in_inference_mode_can_train():
+    layer = fqt.FakeQuantize("int8:axis=0", "learned")
+    with torch.inference_mode():
+        layer(torch.ones(2))
+    layer(torch.full((2,), 5.0)).sum().backward()
+    assert layer.range.grad.tolist() == pytest.approx([1, 1])
+
+
+def test_a_lazy_layer_is_refused():
+    with pytest.raises(ValueError, match="lazy layer must run once"):
+        fqt.prepare(nn.LazyLinear(2), "int8")

@@ -1,0 +1,157 @@
+"""update_on_step: accumulation, recomputation, loss scaling and ranks, in both frameworks."""
+
+import copy
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from layers.frameworks import PADDLE, TORCH, each_framework, gradients_of, images, network, state_of
+
+
+def stepped(f, observer="moving_average", **options):
+    model = f.q.prepare(f.nn.Linear(1, 1), activation="int8", observer=observer, **options)
+    optimizer = f.sgd([model.weight])
+    return model, optimizer, f.q.update_on_step(model, optimizer)
+
+
+def range_of(f, model):
+    return f.array(model.input_quantizer.range).item()
+
+
+@each_framework
+@pytest.mark.parametrize("observer", ["moving_average", "running_max", "window", "learned"])
+def test_a_step_folds_in_the_largest_call_once(f, observer):
+    model, optimizer, _ = stepped(f, observer, window_size=2)
+    eager = f.q.FakeQuantize("int8", observer, window_size=2)
+    for sizes in [1, 5, 2], [3], [], [1, 0.5], [0.25]:
+        before = state_of(f, model)
+        for size in sizes:
+            x = f.tensor([size, 0.3 * size, 0.1])
+            expected = copy.deepcopy(eager)(x)
+            assert f.array(model.input_quantizer(x)).tolist() == f.array(expected).tolist()
+        assert state_of(f, model) == before
+        optimizer.step()
+        eager(f.tensor(sizes))
+        assert state_of(f, model.input_quantizer) == state_of(f, eager)
+
+
+@each_framework
+@pytest.mark.parametrize("observer", ["moving_average", "learned"])
+@pytest.mark.parametrize("rounding", ["nearest_even", "stochastic"])
+def test_recomputation_changes_nothing(f, observer, rounding):
+    def train(call):
+        scheme = f"int4:rounding={rounding}"
+        model = f.q.prepare(network(f), scheme, scheme, gradient=scheme, observer=observer)
+        optimizer = f.sgd(model.parameters(), 0.01)
+        f.q.update_on_step(model, optimizer)
+        f.seed(0)
+        for step in range(2):
+            f.clear(optimizer)
+            first, second = (call(model, images(f, step, size)) for size in (1, 3))
+            (first * second).sum().backward()
+            optimizer.step()
+        return state_of(f, model), gradients_of(f, model)
+
+    assert train(f.checkpointed) == train(lambda model, x: model(x))
+
+
+@each_framework
+def test_learned_ranges_join_the_optimizer_once(f):
+    model, optimizer, _ = stepped(f, "learned")
+    optimizer = f.sgd([model.weight], 1.0)
+    for _ in range(2):
+        f.q.update_on_step(model, optimizer)
+    model.input_quantizer(f.tensor([8]))
+    optimizer.step()
+    model.input_quantizer(f.tensor([100])).sum().backward()
+    optimizer.step()
+    # The clipped value is the range, so its gradient is 1.
+    assert range_of(f, model) == pytest.approx(7)
+
+
+@each_framework
+def test_a_copy_and_a_removed_hook_store_every_call(f):
+    model, _, hook = stepped(f)
+    twin = copy.deepcopy(model)
+    hook.remove()
+    for each in twin, model:
+        each(f.tensor([[3]]))
+        assert range_of(f, each) == 3
+
+
+@pytest.mark.parametrize("kind", ["torch", "fused", "paddle", "minimize"])
+def test_a_step_that_loss_scaling_skips_stores_nothing(kind):
+    f = TORCH if kind in ("torch", "fused") else PADDLE
+    model = f.q.prepare(f.nn.Linear(1, 1), None, "int8", gradient="int8", observer="running_max")
+    if f is TORCH:
+        optimizer = torch.optim.Adam(model.parameters(), fused=kind == "fused")
+        scaler = torch.amp.GradScaler("cpu")
+    else:
+        optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+        scaler = cpu_scaler()
+    f.q.update_on_step(model, optimizer)
+    for size, factor, expected in (1, 1, 1), (100, np.inf, 1), (2, 1, 2):
+        f.clear(optimizer)
+        loss = scaler.scale(model(f.tensor([[size]])).sum() * factor)
+        loss.backward()
+        if kind == "minimize":
+            scaler.minimize(optimizer, loss)
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        assert range_of(f, model) == expected
+
+
+def cpu_scaler():
+    """Paddle turns a scaler off when it is made on a CPU, though its kernels run there."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(tracer._expected_place), "is_gpu_place", lambda place: True)
+        # Lowering the scale fails in Paddle itself with this NumPy.
+        return paddle.amp.GradScaler(decr_every_n_nan_or_inf=10)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_ranks_agree(framework, tmp_path):
+    endpoints = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("rank.py"), framework, str(rank), tmp_path],
+            env={
+                **os.environ,
+                "GLOO_SOCKET_IFNAME": "lo",
+                "PADDLE_DISTRI_BACKEND": "gloo",
+                "PADDLE_TRAINER_ID": str(rank),
+                "PADDLE_TRAINERS_NUM": "3",
+                "PADDLE_CURRENT_ENDPOINT": endpoint,
+                "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+            },
+        )
+        for rank, endpoint in enumerate(endpoints)
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    first, *others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))
+    assert others == [first, first]
+    assert first["ranges"] == [4, 4]
+    assert first["collectives"] == 1
+    assert "has no size yet" in first["refusal"]
+    # The largest input of the last rank, whose accumulated batches come in falling order.
+    assert first["parallel"]["0.input_quantizer.range"] == [6, 6]
+    assert first["parallel"]["1.weight"] != first["start"]["1.weight"]
