@@ -49,6 +49,7 @@ bench: .venv/test.installed
 	$(BUILD)/benchmarks/bench_cpu
 	$(IN_VENV) python benchmarks/bench_paddle.py
 	$(IN_VENV) python benchmarks/bench_peers.py
+	$(IN_VENV) python benchmarks/bench_step.py
 
 lint: .venv/test.installed
 	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 clang-format --dry-run --Werror
