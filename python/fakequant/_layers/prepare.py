@@ -185,7 +185,7 @@ class Models(Generic[_Layer]):
         for layer, quantizers in changes:
             for role, slot in SLOTS.items():
                 setattr(layer, slot, quantizers.get(role))
-            layer.__class__ = prepared_class(type(layer))
+            layer.__class__ = prepared_class(layer.__class__)
         for layer, quantizer in output_quantizers:
             self._framework.attach_output(layer, quantizer)
         self._framework.close_shortcuts(model)

@@ -17,8 +17,8 @@ class StepHook(ABC):
         for name, quantizer in stateful:
             if ranks > 1 and not quantizer._groups():
                 raise ValueError(
-                    f"the state of {name or 'the layer'} has no size yet, so ranks cannot share it. "
-                    "Run the model once in evaluation mode, or give FakeQuantize its channels."
+                    f"the state of {name or 'the layer'} has no size yet, so ranks cannot share "
+                    "it. Run the model once in evaluation mode, or give FakeQuantize `channels`."
                 )
         self._quantizers = [quantizer for _, quantizer in stateful]
         self._ranks = ranks

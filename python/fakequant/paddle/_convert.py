@@ -59,7 +59,7 @@ def _changes(parent: nn.Layer, name: str, quantizer: PaddleQuantizer) -> list[_C
         return [_Change(parent, name, QuantizeDequantize(*arguments))]
     layer = Dequantize(*arguments)
     # A new parameter, since another layer may share the old one.
-    levels = _frozen_parameter(layer.adopt(weight))
+    levels = _frozen_parameter(layer.adopt(getattr(parent, weight_name)))
     return [_Change(parent, name, layer), _Change(parent, weight_name, levels)]
 
 

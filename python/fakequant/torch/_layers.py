@@ -71,15 +71,9 @@ class FakeQuantize(Quantizer, nn.Module):
         super()._fit(shape)
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        arguments = self._plan.evaluation_scheme, self._observer, mode
-        state = self.count, self.history, self.pending
-        if not torch.compiler.is_compiling():
-            return _observe.observe(x, *arguments, self.range, *state)
-        with torch.no_grad():
-            observed: tuple[Tensor, Tensor] = _observe.observe_operator(
-                x, *arguments, self.range, *state
-            )
-        return observed
+        observe = _observe.observe_traced if torch.compiler.is_compiling() else _observe.observe
+        state = self.range, self.count, self.history, self.pending
+        return observe(x, self._plan.evaluation_scheme, self._observer, mode, *state)
 
     def _fold(self, extremes: Tensor) -> None:
         _observe.fold(extremes, self._observer, self.range, self.count, self.history, self.pending)
@@ -100,7 +94,7 @@ class FakeQuantize(Quantizer, nn.Module):
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
         was_meta = self._observer != "dynamic" and self.count.is_meta
-        super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
         if was_meta:
             # to_empty leaves memory as it finds it.
             self._allocate(self._state_shapes(self._groups()))
@@ -108,9 +102,8 @@ class FakeQuantize(Quantizer, nn.Module):
             self.pending = keeping_dtype(self.pending)
         return self
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
-    ) -> None:
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        state, prefix, *_, errors = arguments
         stateful = self._observer != "dynamic"
         if stateful and all(prefix + name in state for name in STORED):
             saved, known = state[prefix + "count"].numel(), self._groups()
@@ -118,7 +111,7 @@ class FakeQuantize(Quantizer, nn.Module):
             expected = self._state_shapes(saved if 0 in (saved, known) else known)
             if any(shapes[name] != expected[name] for name in STORED):
                 # Reported here, since torch would load the parts that do fit.
-                arguments[-1].append(
+                errors.append(
                     f"the observer {prefix.rstrip('.')} needs the shapes "
                     f"{[expected[name] for name in STORED]}, got {list(shapes.values())}: its "
                     "scheme, channels or window_size differ from the checkpoint's"
@@ -130,6 +123,6 @@ class FakeQuantize(Quantizer, nn.Module):
                 state[prefix + name] = (
                     state[prefix + name] if saved else getattr(self, name)
                 ).float()
-        super()._load_from_state_dict(state, prefix, *arguments, **keywords)
+        super()._load_from_state_dict(*arguments, **keywords)
         if stateful:
             self.pending = torch.full_like(self.range.detach(), NOTHING_PENDING)

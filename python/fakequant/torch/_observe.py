@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import _core
 from .._adapters import Scales, scale_dtype
+from .._layers.quantizer import NOTHING_PENDING
 from .._scheme import as_scheme
 from ._adapter import ADAPTER
 from ._memory import check_memory
@@ -51,19 +52,57 @@ def observe(
     return first, zero_point
 
 
-observe_operator = torch.library.custom_op(
+def _peek(
+    x: Tensor,
+    scheme: str,
+    observer: str,
+    action: str,
+    range: Tensor,
+    count: Tensor,
+    history: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For the actions that store nothing. It also returns what "defer" would add to `pending`."""
+    pending = torch.full_like(range, NOTHING_PENDING)
+    return *observe(x, scheme, observer, action, range, count, history, pending), pending
+
+
+_store_operator = torch.library.custom_op(
     "fakequant::observe", observe, mutates_args=("range", "count", "history", "pending")
 )
+# A checkpointed graph may run this again, which it could not do with inputs that count as changed.
+_peek_operator = torch.library.custom_op("fakequant::peek", _peek, mutates_args=())
 
 
-@observe_operator.register_fake
-def _(x: Tensor, scheme: str, *rest: object) -> tuple[Tensor, Tensor]:
+@_store_operator.register_fake
+def _fake_observe(x: Tensor, scheme: str, *rest: object) -> tuple[Tensor, Tensor]:
     parsed = as_scheme(scheme)
     if parsed.block is None and isinstance(parsed.axis, int):
         # Leaves the other lengths open.
         return _outputs(x, scheme, [x.shape[parsed.axis]])
     whole = parsed.block is None or parsed.scale_format == "float8_e4m3fn"
     return _outputs(x, scheme, [] if whole else parsed._native.scale_shape(list(map(int, x.shape))))
+
+
+@_peek_operator.register_fake
+def _fake_peek(
+    x: Tensor, scheme: str, observer: str, action: str, range: Tensor, *rest: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    first, zero_point = _fake_observe(x, scheme)
+    return first, zero_point, torch.empty_like(range)
+
+
+def observe_traced(
+    x: Tensor, scheme: str, observer: str, action: str, *state: Tensor
+) -> tuple[Tensor, Tensor]:
+    range, count, history, pending = state
+    arguments = x.detach(), scheme, observer, action, range.detach(), count, history
+    if action == "store":
+        first, zero_point = _store_operator(*arguments, pending)
+        return first, zero_point
+    first, zero_point, extremes = _peek_operator(*arguments)
+    if action == "defer":
+        pending.clamp_(min=extremes)
+    return first, zero_point
 
 
 def fold(extremes: Tensor, observer: str, *state: Tensor) -> None:

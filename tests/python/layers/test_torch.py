@@ -46,6 +46,26 @@ def test_a_compiled_model_trains_as_an_eager_one(deferred, options):
     assert train(compiled=True) == train(compiled=False)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_two_compiled_calls_before_one_backward(checkpointed):
+    def train(compiled):
+        layer = fqt.FakeQuantize("int4", "learned")
+        optimizer = TORCH.sgd(layer.parameters(), 0.01)
+        if checkpointed:
+            fqt.update_on_step(layer, optimizer)
+
+        def call(x):
+            return (TORCH.checkpointed(layer, x) if checkpointed else layer(x)).square()
+
+        call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
+        for step in range(2):
+            (call(images(TORCH, step, 3)) + call(images(TORCH, step))).sum().backward()
+            optimizer.step()
+        return state_of(TORCH, layer), gradients_of(TORCH, layer)
+
+    assert train(compiled=True) == train(compiled=False)
+
+
 def test_inductor_keeps_the_state_and_the_bits():
     layer = fqt.FakeQuantize("int4:axis=1", channels=4)
     twin = copy.deepcopy(layer)
@@ -62,10 +82,9 @@ def test_inductor_keeps_the_state_and_the_bits():
 def test_the_observer_passes_opcheck(scheme):
     layer, x = fqt.FakeQuantize(scheme, "moving_average"), images(TORCH).detach()
     layer(x)
-    state = layer.range, layer.count, layer.history, layer.pending
-    torch.library.opcheck(
-        torch.ops.fakequant.observe, (x, scheme, "moving_average", "store", *state)
-    )
+    head, state = (x, scheme, "moving_average"), (layer.range, layer.count, layer.history)
+    torch.library.opcheck(torch.ops.fakequant.observe, (*head, "store", *state, layer.pending))
+    torch.library.opcheck(torch.ops.fakequant.peek, (*head, "defer", *state))
 
 
 def test_autocast_rounds_the_float32_weight():
