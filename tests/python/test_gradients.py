@@ -340,7 +340,7 @@ def test_checkpointing_repeats_the_draws(reentrant):
 
 
 BOTH_FRAMEWORKS = """
-import fakequant.{}, fakequant.{}
+import fakequant.paddle, fakequant.torch
 import fakequant as fq, numpy as np, paddle, torch
 from support import assert_same_bits, varied
 
@@ -373,6 +373,6 @@ print(compared)
 """
 
 
-@pytest.mark.parametrize("order", [("torch", "paddle"), ("paddle", "torch")], ids="-".join)
-def test_torch_and_paddle_give_the_same_bits_in_one_process(order):
-    assert run_python(BOTH_FRAMEWORKS.format(*order)).splitlines()[-1] == "15"
+def test_paddle_then_torch_in_one_process_give_the_same_bits():
+    """test_torch_library.py imports them in the other order."""
+    assert run_python(BOTH_FRAMEWORKS).splitlines()[-1] == "15"

@@ -254,9 +254,10 @@ def test_a_mistake_is_named_in_the_forward_call(function, message):
         compiled(function)(data().requires_grad_())
 
 
-def test_the_first_call_of_all_may_be_traced():
+def test_the_first_call_of_all_may_be_traced_with_paddle_imported_after_torch():
     source = """
 import torch, fakequant as fq, fakequant.torch
+import paddle, fakequant.paddle
 from torch.utils.checkpoint import checkpoint
 
 def block(x):
@@ -267,6 +268,6 @@ x = torch.tensor([1.3, 9.0], requires_grad=True)
 function = lambda x: checkpoint(block, x, use_reentrant=False)
 y = torch.compile(function, backend="aot_eager", fullgraph=True)(x)
 y.backward(torch.tensor([3.5, 3.5]))
-print(y.tolist(), x.grad.tolist())
+print(y.tolist(), x.grad.tolist(), block(paddle.to_tensor([1.3, 9.0])).tolist())
 """
-    assert run_python(source) == "[1.0, 7.0] [4.0, 0.0]"
+    assert run_python(source).splitlines()[-1] == "[1.0, 7.0] [4.0, 0.0] [1.0, 7.0]"
