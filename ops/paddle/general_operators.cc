@@ -139,7 +139,8 @@ std::vector<Operator> GeneralOperators() {
        {out},
        FakeQuantizeLearned<true>,
        Gradient{LearnedGradient<true>, Saved::kAll, /*learned_inputs=*/2}},
-      {"quantize_gradient",
+      // Paddle would take any name with "_grad" in it for that of a gradient operator.
+      {"quantize_backward",
        inputs,
        {out},
        kIdentityGradient.body,

@@ -147,7 +147,7 @@ class _Paddle:
                 raise ValueError(f"{name} requires a gradient, but it is a constant; detach it")
         options = f"scheme={scheme};{_draws(random)}"
         inputs = _snapshot(given)._asdict()
-        return run("quantize_gradient", options, True, x=x, **inputs, seed=random.seed_tensor)[0]
+        return run("quantize_backward", options, True, x=x, **inputs, seed=random.seed_tensor)[0]
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random
