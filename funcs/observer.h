@@ -24,7 +24,8 @@ struct ObserverState {
   // G values, positive once the group has seen data: a moving average's sum of weights, the
   // number of the window's last row, or else 1.
   TensorView<float> count;
-  // Rows of E values, 0 at first: a moving average's weighted sum, or the window.
+  // Rows of E values, 0 at first: a moving average's weighted sum, the window, or else a copy of
+  // the range, so that a moving average can go on from any observer's checkpoint.
   TensorView<float> history;
   // E values: the largest that kDefer has seen since the last fold, or -1.
   TensorView<float> pending;

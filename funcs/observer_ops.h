@@ -58,7 +58,10 @@ struct Tracker {
   }
 
   FQ_INLINE float FoldOne(int64_t i, float value, float next_count, bool stores) const {
-    if (observer == Observer::kRunningMax) return Max(range[i], value);
+    if (observer == Observer::kRunningMax) {
+      if (stores) history[i] = Max(range[i], value);
+      return Max(range[i], value);
+    }
     if (observer == Observer::kMovingAverage) {
       const float sum = DecayAndAdd(history[i], value, kAverageRate);
       if (stores) history[i] = sum;
@@ -87,8 +90,8 @@ struct Tracker {
     }
     if (stores) {
       count[group] = 1;
-      range[group] = next.side[0];
-      if (sides == 2) range[groups + group] = next.side[1];
+      range[group] = history[group] = next.side[0];
+      if (sides == 2) range[groups + group] = history[groups + group] = next.side[1];
     }
     return next;
   }

@@ -25,7 +25,7 @@ PanelKernels<T> KernelsFor([[maybe_unused]] const CPUContext& context) {
 template <typename W, template <typename> class Kind = Tables>
 Kind<W>& ThreadTables() {
   thread_local const auto tables = std::make_unique<Kind<W>>();
-  return *tables;
+  return *tables;  // NOLINT(clang-analyzer-cplusplus.NewDelete): it mistakes thread_local
 }
 
 template <typename T, typename W = ScaleType<T>>

@@ -1,7 +1,5 @@
 #include "ops/paddle/execute.h"
 
-#include <sys/mman.h>
-
 #include <cstddef>
 #include <memory>
 #include <string_view>
@@ -9,6 +7,7 @@
 
 #include "core/text.h"
 #include "ops/paddle/device.h"
+#include "ops/paddle/huge_pages.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -40,14 +39,6 @@ DType FromPaddle(DataType dtype) {
 Buffer BufferOf(const Tensor& tensor) {
   void* data = tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
   return {data, FromPaddle(tensor.dtype()), tensor.shape()};
-}
-
-// Faulting in a fresh output 4 KiB at a time costs several times the work of filling it.
-void AdviseHugePages(void* data, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes < 2 * kHugePage || std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
-  // Only advice, so a refusal changes nothing.
-  madvise(data, bytes - bytes % kHugePage, MADV_HUGEPAGE);
 }
 
 // paddle::empty would look up and run a kernel, at several times the cost.

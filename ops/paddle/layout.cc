@@ -43,6 +43,10 @@ Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
       return {options.is_test ? 0 : std::max<int64_t>(options.window_size, 0)};
     case Layout::kScale:
       return ScaleShape(scheme, input);
+    case Layout::kLearnedScale: {
+      const Shape shape = ScaleShape(scheme, input);
+      return shape.empty() ? Shape{1} : shape;
+    }
     case Layout::kObserved:
       return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : ScaleShape(scheme, input);
     case Layout::kZeroPoint:

@@ -22,9 +22,10 @@ enum class Layout {
   kWindow,         // {window_size}, unless is_test.
   kDequantized,    // Like the input, except that int8 becomes float32.
   kCodes,
-  kValues,    // The input's shape, in options.dtype.
-  kScale,     // Holds the range under Paddle's arithmetic.
-  kObserved,  // As kTensorScale if the scheme has two levels, else as kScale.
+  kValues,        // The input's shape, in options.dtype.
+  kScale,         // Holds the range under Paddle's arithmetic.
+  kLearnedScale,  // As kScale, but {1} for one: a graph takes a 0-D gradient for an absent one.
+  kObserved,      // As kTensorScale if the scheme has two levels, else as kScale.
   kZeroPoint,
   kTensorScale,
 };

@@ -55,7 +55,7 @@ Operator Backward(const Operator& op, const Gradient& gradient) {
     backward.inputs.insert(backward.inputs.end(), first, op.inputs.end());
   }
   for (size_t i = 1; i <= gradient.learned_inputs; ++i) {
-    backward.outputs.push_back({paddle::Grad(op.inputs[i]), Layout::kScale});
+    backward.outputs.push_back({paddle::Grad(op.inputs[i]), Layout::kLearnedScale});
   }
   return backward;
 }

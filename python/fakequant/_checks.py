@@ -15,7 +15,8 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, "an integer", value)
     # operator.index would pin an integer that torch.compile holds as a symbol.
-    result: int = value if type(value) is int else operator.index(value)
+    number: Any = value
+    result: int = number if type(number) is int else operator.index(number)
     if not least <= result <= most:
         raise ValueError(f"{name} must be from {least} to {most}, got {result}")
     return result

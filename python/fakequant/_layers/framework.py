@@ -25,8 +25,8 @@ class Framework(Protocol):
     def is_callable(self, layer: Any) -> bool:
         """False for a container that has no forward."""
 
-    def quantizer(self, settings: Settings, site: Site, beside: Any) -> Quantizer:
-        """A new one, on the device of the layer `beside`."""
+    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
+        """A new one, on the device of the first of these layers that has a parameter."""
 
     def attach_output(self, layer: Any, quantizer: Quantizer) -> None:
         """Fills OUTPUT_SLOT, and hooks `quantize_output`."""

@@ -83,12 +83,14 @@ class Models(Generic[_Layer]):
             raise _checks.wrong_type("model", f"a {self._layer_type.__name__}", model)
         return self._framework.named_layers(model)
 
-    def _build(self, name: str, layer: Any, role: str, settings: Settings) -> Quantizer:
+    def _build(
+        self, name: str, layer: Any, role: str, settings: Settings, parents: Iterable[Any] = ()
+    ) -> Quantizer:
         framework, owner = self._framework, type(layer).__name__
         try:
             geometry = framework.geometry(layer) if framework.stock_class(layer) else None
             site = geometry.site(role, owner) if geometry else Site(role, owner)
-            quantizer = framework.quantizer(settings, site, layer)
+            quantizer = framework.quantizer(settings, site, [layer, *parents])
             if role == "weight":
                 shape = quantizer._viewed(layer.weight.detach()).shape
                 # Refuses an axis or a tile that the weight lacks, now and not in the first step.
@@ -121,7 +123,8 @@ class Models(Generic[_Layer]):
                     raise ValueError(
                         f"outputs pattern {pattern!r} names {name}, which is not called"
                     )
-                chosen[id(layer)] = layer, self._build(name, layer, "output", settings)
+                parents = [each for at, each in named[::-1] if not at or name.startswith(at + ".")]
+                chosen[id(layer)] = layer, self._build(name, layer, "output", settings, parents)
         return list(chosen.values())
 
     def prepare(
@@ -193,7 +196,14 @@ class Models(Generic[_Layer]):
 
     def unprepare(self, model: _Model) -> _Model:
         """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""
-        for _, layer in self.named_layers(model):
+        named = self.named_layers(model)
+        for name, layer in named:
+            if isinstance(layer, Prepared) and "_plain" not in vars(type(layer)):
+                raise ValueError(
+                    f"{name or 'the model'} became a {type(layer).__name__} after prepare; "
+                    "undo that first"
+                )
+        for _, layer in named:
             if isinstance(layer, Prepared):
                 layer.__class__ = layer._plain
                 for slot in SLOTS.values():

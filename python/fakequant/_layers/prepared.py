@@ -61,4 +61,9 @@ def quantize_output(module: Any, inputs: Any, output: Any) -> Any:
     quantizer = module.quantized_output.quantizer
     if type(output) is tuple:
         return (quantizer(output[0]), *output[1:])
+    if isinstance(output, dict | list | tuple):
+        raise TypeError(
+            f"outputs= names a {type(module).__name__}, which must return a tensor or a plain "
+            f"tuple, got {type(output).__name__}"
+        )
     return quantizer(output)

@@ -34,11 +34,6 @@ def _from_matrix(matrix: Tensor, shape: Sequence[int], transposed_groups: int) -
 class Quantizer:
     """The part of a quantizing layer that is the same in every framework."""
 
-    enabled = True
-    """If False, the input is returned as it is. The observer still sees it."""
-    frozen = False
-    """If True, the range stays as it is in training too."""
-
     training: bool
     range: Tensor
     count: Tensor
@@ -52,6 +47,38 @@ class Quantizer:
     # Set by update_on_step.
     _deferred = False
     _has_run = False
+    # False for a layer that only observes.
+    _rounds = True
+    _enabled = True
+    _frozen = False
+
+    @property
+    def enabled(self) -> bool:
+        """If False, the input is returned as it is. The observer still sees it."""
+        return self._enabled
+
+    @enabled.setter
+    def enabled(self, value: bool) -> None:
+        self._enabled = _checks.flag("enabled", value)
+        self._stop_learning_if(not value)
+
+    @property
+    def frozen(self) -> bool:
+        """If True, the range stays as it is in training too."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        self._frozen = _checks.flag("frozen", value)
+        self._stop_learning_if(value)
+
+    def _stop_learning_if(self, stops: bool) -> None:
+        # An optimizer goes on applying momentum and decay to a gradient of zeros.
+        if stops and self._observer == "learned":
+            self._drop_gradient()
+
+    def _drop_gradient(self) -> None:
+        raise NotImplementedError
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Gives the state these shapes and its first values. `range` stays the same object."""
@@ -68,6 +95,10 @@ class Quantizer:
     def _groups(self) -> int:
         """How many ranges the state has room for: 0 until it has a size."""
         return int(self.count.shape[0])
+
+    def _lacks_size(self) -> bool:
+        """Whether the observer will need state that has no size yet."""
+        return self._plan.observer != "dynamic" and not self._groups()
 
     def _state_shapes(self, groups: int) -> dict[str, tuple[int, ...]]:
         extremes = (groups,) if self._settings.scheme.symmetric else (2, groups)
@@ -88,7 +119,7 @@ class Quantizer:
 
     def _fit(self, shape: Sequence[int]) -> None:
         """Sizes state that has no size, for tensors of this shape."""
-        if self._plan.observer == "dynamic" or self._groups():
+        if not self._lacks_size():
             return
         native = as_scheme(self._plan.scheme)._native
         # A length below 0 is one that a static graph learns only when it runs.
@@ -162,6 +193,5 @@ def find_quantizers(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quanti
 
 
 def set_switch(named_layers: Iterable[tuple[str, Any]], switch: str, value: bool) -> None:
-    value = _checks.flag(switch, value)
     for quantizer in find_quantizers(named_layers).values():
         setattr(quantizer, switch, value)

@@ -15,7 +15,7 @@ class StepHook(ABC):
         found = {id(each): (name, each) for name, each in find_quantizers(named_layers).items()}
         stateful = [(name, each) for name, each in found.values() if each._observer != "dynamic"]
         for name, quantizer in stateful:
-            if ranks > 1 and not quantizer._groups():
+            if ranks > 1 and quantizer._lacks_size():
                 raise ValueError(
                     f"the state of {name or 'the layer'} has no size yet, so ranks cannot share "
                     "it. Run the model once in evaluation mode, or give FakeQuantize `channels`."
@@ -49,9 +49,7 @@ class StepHook(ABC):
         if pending and self._ranks > 1:
             pending = self._largest(pending)
         for quantizer, extremes in zip(quantizers, pending, strict=True):
-            if quantizer.frozen:
-                quantizer.pending.fill_(NOTHING_PENDING)
-            elif skipped is None:
+            if skipped is None:
                 quantizer._fold(extremes)
             else:
                 quantizer._fold(extremes.masked_fill(skipped.to(extremes.device), NOTHING_PENDING))

@@ -7,6 +7,9 @@ from .framework import Framework
 from .prepared import OUTPUT_SLOT, SLOTS, Prepared
 from .quantizer import Quantizer
 
+# Where paddle.quantization.QAT puts its quanters.
+_QAT_SLOTS = {"input": "activation_quanter", "weight": "weight_quanter"}
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -48,12 +51,13 @@ def obstacles(framework: Framework, named: list[tuple[str, Any]]) -> dict[int, s
 
 
 def _quantizers(layer: Any) -> dict[str, Quantizer]:
-    found = {}
-    if isinstance(layer, Prepared):
-        found = {role: getattr(layer, slot) for role, slot in SLOTS.items()}
+    slots = SLOTS if isinstance(layer, Prepared) else _QAT_SLOTS
+    found = {role: getattr(layer, slot, None) for role, slot in slots.items()}
     if hasattr(layer, OUTPUT_SLOT):
         found["output"] = getattr(layer, OUTPUT_SLOT).quantizer
-    return {role: each for role, each in found.items() if isinstance(each, Quantizer)}
+    return {
+        role: each for role, each in found.items() if isinstance(each, Quantizer) and each._rounds
+    }
 
 
 def summarize(framework: Framework, named: list[tuple[str, Any]]) -> Summary:

@@ -69,18 +69,15 @@ def _run_learned(
     options: str, x: Tensor, scheme: Scheme, given: Scales, seed: Tensor, clipped: bool
 ) -> Tensor:
     options += f";estimator={'clipped' if clipped else 'identity'}"
+    # A graph cannot give a 0-D input of a custom operator its gradient.
+    scale, range, zero_point = (
+        each if each is None or each.ndim else each.reshape([1]) for each in given[:3]
+    )
     if scheme.symmetric:
-        by_range = given.scale is None
-        scale = given.range if by_range else given.scale
-        inputs = {"x": x, "scale": scale, "tensor_scale": given.tensor_scale, "seed": seed}
-        return run("fake_quantize_learned", f"{options};by_range={by_range}", 2, **inputs)[0]
-    zero_point = given.zero_point
-    if needs_grad(zero_point):
-        # A cast rounds to nearest-even and clamps, and passes the gradient straight through.
-        zero_point = run(
-            "cast", f"format={scheme._native.format.name}", 1, x=zero_point, seed=None
-        )[0]
-    inputs = {"x": x, "scale": given.scale, "zero_point": zero_point, "seed": seed}
+        options += f";by_range={scale is None}"
+        inputs = {"scale": range if scale is None else scale, "tensor_scale": given.tensor_scale}
+        return run("fake_quantize_learned", options, 2, x=x, **inputs, seed=seed)[0]
+    inputs = {"x": x, "scale": scale, "zero_point": zero_point, "seed": seed}
     return run("fake_quantize_learned_asymmetric", options, 3, **inputs)[0]
 
 

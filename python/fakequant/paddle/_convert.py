@@ -13,7 +13,7 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer
 from .._layers.prepared import SLOTS, Prepared
 from ._layers import PaddleQuantizer
 from ._quanters import RangeLayer
-from ._stock import Dequantize, QuantizeDequantize
+from ._stock import Dequantize, QuantizeDequantize, StoredWeight
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
@@ -39,7 +39,9 @@ def _weight_name(parent: nn.Layer, name: str) -> str | None:
     """The weight that the sublayer `name` quantizes, if it has one."""
     if isinstance(parent, ConvertibleQuantedLayer):
         return {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(name)
-    return "weight" if isinstance(parent, Prepared) and name == SLOTS["weight"] else None
+    # A weight that is computed on each call, as by weight_norm, is rounded on each call.
+    is_weight = isinstance(parent, Prepared) and name == SLOTS["weight"]
+    return "weight" if is_weight and "weight" in parent._parameters else None
 
 
 def _changes(parent: nn.Layer, name: str, quantizer: PaddleQuantizer) -> list[_Change]:
@@ -57,10 +59,11 @@ def _changes(parent: nn.Layer, name: str, quantizer: PaddleQuantizer) -> list[_C
     arguments = bit_length, quantizer._plan.axis, final_range
     if weight_name is None:
         return [_Change(parent, name, QuantizeDequantize(*arguments))]
-    layer = Dequantize(*arguments)
+    layer = (StoredWeight if isinstance(parent, Prepared) else Dequantize)(*arguments)
     # A new parameter, since another layer may share the old one.
     levels = _frozen_parameter(layer.adopt(getattr(parent, weight_name)))
-    return [_Change(parent, name, layer), _Change(parent, weight_name, levels)]
+    holder = (layer, "levels") if isinstance(parent, Prepared) else (parent, weight_name)
+    return [_Change(parent, name, layer), _Change(*holder, levels)]
 
 
 def convert(model: _Model, *, inplace: bool = False) -> _Model:

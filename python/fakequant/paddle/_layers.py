@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import paddle
@@ -12,8 +12,9 @@ from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
 from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
-from .._layers.settings import Settings, Site, stock_bit_length
-from .._scheme import SchemeLike, as_scheme
+from .._layers.settings import stock_bit_length
+from .._layers.standalone import Standalone
+from .._scheme import as_scheme
 from ._plugin import TENSOR_TYPES, dtype_name, run
 from ._state import ExactState, Length, Receiver, overwrite
 
@@ -57,6 +58,9 @@ class PaddleQuantizer(Quantizer, ExactState):
         options = f"scheme={self._plan.evaluation_scheme};observer={self._observer};mode={mode}"
         first, zero_point = run("observe", options, False, x=x, **self._state())[:2]
         return first, zero_point
+
+    def _drop_gradient(self) -> None:
+        self._tensor("range").clear_gradient(False)
 
     def _fold(self, extremes: Tensor) -> None:
         run("fold", f"observer={self._observer}", False, extremes=extremes, **self._state())
@@ -124,43 +128,22 @@ class PaddleQuantizer(Quantizer, ExactState):
             return fresh.to(weight.place)._observe(weight, "evaluate")[0].reshape([-1])
         if self._plan.observer == "dynamic":
             return None
-        if not (self._groups() and self.count.numpy().all()):
+        started = self.count.numpy() > 0
+        # A learned range does not start from zeros, so a dead channel's stays 0.
+        if not started.any() or not (started.all() or self._observer == "learned"):
             raise ValueError(f"{self._describe()} has seen no data: train or calibrate it first")
         # Through the observer, which keeps a learned range positive.
+        if weight is not None:
+            return self._observe(weight, "evaluate")[0].reshape([-1]).astype("float32")
         options = f"scheme=int8:axis=0;observer={self._observer};mode=evaluate"
         return run("observe", options, False, x=self.count, **self._state())[0]
 
 
 @force_dynamic
-class FakeQuantize(PaddleQuantizer):
-    """Rounds its input by `scheme`.
-
-    Args:
-        observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
-            or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
-        window_size: How many updates the "window" observer remembers.
-        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
-            and "clipped" with the others.
-        channels: How many ranges a per-channel observer keeps. Without it, the first input or a
-            checkpoint decides.
-    """
-
-    def __init__(
-        self,
-        scheme: SchemeLike,
-        observer: str | None = None,
-        *,
-        window_size: int = 10000,
-        estimator: str | None = None,
-        channels: int | None = None,
-    ) -> None:
-        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
-
-    def _set_up(self, settings: Settings, site: Site, channels: int | None = None) -> Self:
-        nn.Layer.__init__(self)
-        self._plan = settings.plan(site, for_paddle=True)
-        self._create_state(settings, self._plan.observer, channels)
-        return self
+class FakeQuantize(Standalone, PaddleQuantizer):
+    __doc__ = Standalone.__doc__
+    _layer_type = nn.Layer
+    _for_paddle = True
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:

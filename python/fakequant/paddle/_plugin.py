@@ -83,6 +83,11 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
             return _execute(name, options, *inputs.values())
     elif not in_pir_mode():
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
+    elif differentiable and first.ndim == 0:
+        # A graph takes a 0-D gradient for an absent one.
+        inputs[next(iter(inputs))] = first.reshape([1])
+        out, *others = run(name, options, differentiable, **inputs)
+        return [out.reshape([]), *others]
     outputs: list[paddle.Tensor] = core.pir.ops._run_custom_op(
         "fakequant_" + name, *inputs.values(), options
     )

@@ -58,9 +58,10 @@ class _Paddle:
     def is_callable(self, layer: nn.Layer) -> bool:
         return type(layer).forward is not nn.Layer.forward
 
-    def quantizer(self, settings: Settings, site: Site, beside: nn.Layer) -> Quantizer:
-        quantizer = FakeQuantize.__new__(FakeQuantize)._set_up(settings, site)
-        for parameter in beside.parameters()[:1]:
+    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
+        quantizer = FakeQuantize._at(site, settings)
+        parameter = next((each for layer in beside for each in layer.parameters()), None)
+        if parameter is not None:
             quantizer.to(parameter.place)
         return quantizer
 

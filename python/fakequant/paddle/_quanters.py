@@ -41,6 +41,9 @@ class RangeLayer(PaddleQuantizer, BaseQuanter):
         # Built before the role is known, so that a checkpoint's keys never change.
         self._create_state(settings, settings.observer_for("input"))
 
+    def _lacks_size(self) -> bool:
+        return super()._lacks_size() if "_plan" in vars(self) else not self._groups()
+
     def _weight(self) -> Any:
         if self._live_weight:
             return self._live_weight[0]
@@ -72,7 +75,7 @@ class RangeLayer(PaddleQuantizer, BaseQuanter):
         if not self._planned:
             self._plan_for(self._is_like_weight(x))
             self._fit(self._viewed(x).shape)
-            self._planned = True
+            self._planned = self._has_run = True
             self._store_role(self._plan.role == "weight", x.ndim)
         is_weight = self._plan.role == "weight"
         if is_weight and isinstance(x, EagerParamBase) and x is not self._weight():
@@ -163,6 +166,8 @@ class QuanterLayer(RangeLayer):
 @force_dynamic
 class ObserverLayer(RangeLayer, BaseObserver):
     """Returns its input, and records its range in either mode, since PTQ runs in evaluation."""
+
+    _rounds = False
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:

@@ -22,8 +22,9 @@ class _PaddleStepHook(StepHook):
         super().__init__(MODELS.named_layers(model), ranks)
 
     def _adopt(self, parameters: list[Tensor]) -> None:
-        # Fleet's optimizers wrap the one that holds the parameters.
+        # Fleet's optimizers, and LookAhead, wrap the one that holds the parameters.
         optimizer = getattr(self._optimizer, "_inner_opt", self._optimizer)
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         groups = optimizer._param_groups
         lists = [each["params"] for each in groups] if isinstance(groups[0], dict) else [groups]
         known = {id(each) for listed in lists for each in listed}

@@ -134,3 +134,12 @@ class Dequantize(_StockLayer):
 
     def forward(self, levels: Tensor) -> Tensor:
         return _as_dtype(self._values(_as_float32(levels), self.range), self._weight_dtype)
+
+
+class StoredWeight(Dequantize):
+    """Holds the levels itself, so that other code that reads the layer's weight still can."""
+
+    levels: Tensor
+
+    def forward(self, unused: Tensor) -> Tensor:
+        return super().forward(self.levels)

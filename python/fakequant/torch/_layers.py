@@ -7,41 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
-from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
-from .._layers.settings import Settings, Site
-from .._scheme import SchemeLike
+from .._layers.quantizer import NOTHING_PENDING, STORED
+from .._layers.standalone import Standalone
 from . import _observe
 
 
-class FakeQuantize(Quantizer, nn.Module):
-    """Rounds its input by `scheme`.
-
-    Args:
-        observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
-            or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
-        window_size: How many updates the "window" observer remembers.
-        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
-            and "clipped" with the others.
-        channels: How many ranges a per-channel observer keeps. Without it, the first input or a
-            checkpoint decides.
-    """
-
-    def __init__(
-        self,
-        scheme: SchemeLike,
-        observer: str | None = None,
-        *,
-        window_size: int = 10000,
-        estimator: str | None = None,
-        channels: int | None = None,
-    ) -> None:
-        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
-
-    def _set_up(self, settings: Settings, site: Site, channels: int | None = None) -> Self:
-        nn.Module.__init__(self)
-        self._plan = settings.plan(site, for_paddle=False)
-        self._create_state(settings, self._plan.observer, channels)
-        return self
+class FakeQuantize(Standalone, nn.Module):
+    __doc__ = Standalone.__doc__
+    _layer_type = nn.Module
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         first = not hasattr(self, "count")
@@ -74,6 +47,9 @@ class FakeQuantize(Quantizer, nn.Module):
         observe = _observe.observe_traced if torch.compiler.is_compiling() else _observe.observe
         state = self.range, self.count, self.history, self.pending
         return observe(x, self._plan.evaluation_scheme, self._observer, mode, *state)
+
+    def _drop_gradient(self) -> None:
+        self.range.grad = None
 
     def _fold(self, extremes: Tensor) -> None:
         _observe.fold(extremes, self._observer, self.range, self.count, self.history, self.pending)

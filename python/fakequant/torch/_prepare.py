@@ -75,9 +75,9 @@ class _Torch:
     def is_callable(self, layer: nn.Module) -> bool:
         return type(layer).forward is not nn.Module.forward
 
-    def quantizer(self, settings: Settings, site: Site, beside: nn.Module) -> Quantizer:
-        quantizer = FakeQuantize.__new__(FakeQuantize)._set_up(settings, site)
-        parameter = next(beside.parameters(), None)
+    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
+        quantizer = FakeQuantize._at(site, settings)
+        parameter = next((each for layer in beside for each in layer.parameters()), None)
         return quantizer if parameter is None else quantizer.to(parameter.device)
 
     def attach_output(self, layer: nn.Module, quantizer: Quantizer) -> None:

@@ -29,8 +29,11 @@ class Torch:
     def sgd(self, parameters, rate=0.0):
         return torch.optim.SGD(parameters, rate)
 
+    def adamw(self, parameters):
+        return torch.optim.AdamW(parameters)
+
     def clear(self, optimizer):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
 
     def checkpointed(self, layer, x):
         return torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
@@ -62,6 +65,9 @@ class Paddle:
     def sgd(self, parameters, rate=0.0):
         return paddle.optimizer.SGD(rate, parameters=list(parameters))
 
+    def adamw(self, parameters):
+        return paddle.optimizer.AdamW(parameters=parameters)
+
     def clear(self, optimizer):
         optimizer.clear_grad()
 
@@ -78,6 +84,22 @@ class Paddle:
 
 TORCH, PADDLE = Torch(), Paddle()
 each_framework = pytest.mark.parametrize("f", [TORCH, PADDLE], ids=["torch", "paddle"])
+each_traced_case = pytest.mark.parametrize(
+    ("deferred", "options"),
+    [
+        (False, {"weight": "mxfp4", "activation": "int8:axis=in", "outputs": {"1": "uint8"}}),
+        (False, {"activation": "uint4:symmetric=false", "observer": "learned"}),
+        (
+            True,
+            {
+                "weight": "int4:axis=out",
+                "weight_observer": "learned",
+                "activation": "int8",
+                "gradient": "float8_e5m2",
+            },
+        ),
+    ],
+)
 
 
 def state_of(f, layer):

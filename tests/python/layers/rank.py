@@ -54,6 +54,13 @@ try:
 except ValueError as error:
     results["refusal"] = str(error)
 
+if framework == "paddle":
+    # A weight's quanter that turns out to be dynamic needs no size.
+    config = paddle.quantization.QuantConfig(None, q.Quanter("int8:axis=out"))
+    model = paddle.quantization.QAT(config).quantize(nn.Sequential(nn.Linear(1, 2)))
+    model(tensor([[1.0]]))
+    q.update_on_step(model, optimizer)
+
 model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
 overrides = {"1": {"observer": "learned"}}
 q.prepare(model, "int8:axis=out", "int8:axis=in", observer="running_max", overrides=overrides)

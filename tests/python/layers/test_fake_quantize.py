@@ -130,6 +130,29 @@ def test_a_learned_range_starts_from_data_and_stays_positive(f):
     assert (f.array(layer.range) > 0).all()
 
 
+@pytest.mark.parametrize(("switch", "value"), [("frozen", True), ("enabled", False)])
+def test_an_optimizer_leaves_a_learned_range_that_is_switched_off(f, switch, value):
+    layer = f.q.FakeQuantize("int4", "learned")
+    optimizer = f.adamw(layer.parameters())
+    for step in range(4):
+        if step == 2:
+            setattr(layer, switch, value)
+            before = state_of(f, layer)["range"]
+        layer(f.tensor([1, 2 + step], grad=True)).sum().backward()
+        optimizer.step()
+        f.clear(optimizer)
+    assert state_of(f, layer)["range"] == before != [2]
+
+
+@each_observer
+def test_a_moving_average_goes_on_from_another_observers_range(f, observer, tmp_path):
+    source, layer = f.q.FakeQuantize("int8", observer, window_size=1), f.q.FakeQuantize("int8")
+    source(f.tensor([4]))
+    f.reload(source, layer, tmp_path / "state")
+    layer(f.tensor([4]))
+    assert f.array(layer.range).tolist() == [4]
+
+
 def test_stochastic_rounding(f):
     layer = f.q.FakeQuantize("int4:rounding=stochastic", "running_max")
     layer(f.tensor([7]))

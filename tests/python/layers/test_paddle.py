@@ -4,29 +4,15 @@ import fakequant.paddle as fqp
 import numpy as np
 import paddle
 import pytest
-from layers.frameworks import PADDLE, images, network, state_of
+from layers.frameworks import PADDLE, each_traced_case, images, network, state_of
 from paddle import nn
+from paddle.amp.auto_cast import amp_initialize
 from paddle.quantization import QAT, QuantConfig
 from support import assert_same_bits
 
 
 @pytest.mark.parametrize("full_graph", [True, False])
-@pytest.mark.parametrize(
-    ("deferred", "options"),
-    [
-        (False, {"weight": "mxfp4", "activation": "int8:axis=in", "outputs": {"1": "uint8"}}),
-        (False, {"activation": "uint4:symmetric=false", "observer": "learned"}),
-        (
-            True,
-            {
-                "weight": "int4:axis=out",
-                "weight_observer": "learned",
-                "activation": "int8",
-                "gradient": "float8_e5m2",
-            },
-        ),
-    ],
-)
+@each_traced_case
 def test_a_static_model_trains_as_an_eager_one(full_graph, deferred, options):
     def train(static):
         model = fqp.prepare(network(PADDLE), **options)
@@ -48,13 +34,13 @@ def test_a_static_model_trains_as_an_eager_one(full_graph, deferred, options):
         np.testing.assert_allclose(static[name], values, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_amp_keeps_learned_ranges_in_float32(level):
-    model = nn.Sequential(fqp.FakeQuantize("int4", "learned"))
-    model = paddle.amp.decorate(model, level=level, dtype="bfloat16")
-    with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
-        model(paddle.to_tensor([1.001]))
-        y = model(paddle.full([3], 9, "bfloat16"))
+def test_amp_keeps_learned_ranges_in_float32():
+    model = nn.Sequential(fqp.FakeQuantize("int4", "learned"), nn.Linear(1, 1))
+    # What amp.decorate does at level O2, but only where there is a GPU.
+    amp_initialize([model], "bfloat16", None)
+    assert model[1].weight.dtype == paddle.bfloat16
+    model[0](paddle.to_tensor([1.001]))
+    y = model[0](paddle.full([3], 9, "bfloat16"))
     y.astype("float32").sum().backward()
     assert y.dtype == paddle.bfloat16
     assert_same_bits(model[0].range.numpy(), np.float32([1.001]))
@@ -85,6 +71,30 @@ def test_convert_keeps_the_bits_of_a_prepared_model(observer, tmp_path):
     np.testing.assert_allclose(paddle.jit.load(path)(x).numpy(), model(x).numpy(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("oddity", ["shared weight", "weight norm", "dead channel"])
+def test_convert_keeps_the_bits_of_odd_layers(oddity):
+    class Model(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(5, 5)
+
+        def forward(self, x):
+            y = self.linear(x)
+            return y @ self.linear.weight if oddity == "shared weight" else y
+
+    model, x = Model(), images(PADDLE).detach()
+    if oddity == "weight norm":
+        nn.utils.weight_norm(model.linear)
+    if oddity == "dead channel":
+        model.linear.weight.set_value(model.linear.weight * paddle.arange(5.0))
+    fqp.prepare(model, "int4:axis=out", weight_observer="learned")
+    model(x).sum().backward()
+    PADDLE.sgd(model.parameters(), 0.01).step()
+    model.eval()
+    expected = model(x).numpy()
+    assert_same_bits(fqp.convert(model, inplace=True)(x).numpy(), expected)
+
+
 def test_convert_names_the_layer_and_the_scheme_that_it_refuses():
     model = fqp.prepare(network(PADDLE), "int8", overrides={"3": {"weight": "mxfp4"}})
     with pytest.raises(
@@ -110,3 +120,5 @@ def test_a_quanter_does_what_prepare_does(scheme, observer):
             model(images(PADDLE, step)).sum().backward()
             optimizer.step()
     assert_same_bits(*(model(images(PADDLE)).numpy() for model in models))
+    assert len(fqp.summary(models[0]).quantized) == 4
+    assert not fqp.summary(models[0]).left

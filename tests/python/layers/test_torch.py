@@ -7,27 +7,12 @@ import fakequant as fq
 import fakequant.torch as fqt
 import pytest
 import torch
-from layers.frameworks import TORCH, gradients_of, images, network, state_of
+from layers.frameworks import TORCH, each_traced_case, gradients_of, images, network, state_of
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 
-@pytest.mark.parametrize(
-    ("deferred", "options"),
-    [
-        (False, {"weight": "mxfp4", "activation": "int8:axis=in", "outputs": {"1": "uint8"}}),
-        (False, {"activation": "uint4:symmetric=false", "observer": "learned"}),
-        (
-            True,
-            {
-                "weight": "int4:axis=out",
-                "weight_observer": "learned",
-                "activation": "int8",
-                "gradient": "float8_e5m2",
-            },
-        ),
-    ],
-)
+@each_traced_case
 def test_a_compiled_model_trains_as_an_eager_one(deferred, options):
     def train(compiled):
         model = fqt.prepare(network(TORCH), **options)
@@ -146,10 +131,11 @@ def test_state_that_does_not_fit_is_refused_whole():
 
 
 def test_a_model_prepared_on_the_meta_device():
-    with torch.device("meta"):
-        model = fqt.prepare(nn.Linear(2, 2), activation="int8:axis=in")
-    model.to_empty(device="cpu")(torch.tensor([[1.0, 2.0]]))
-    assert model.input_quantizer.range.tolist() == [1, 2]
+    model = nn.Sequential(nn.Linear(2, 2, device="meta"), nn.ReLU())
+    fqt.prepare(model, activation="int8:axis=in", outputs={"1": "int8"})
+    assert all(value.is_meta for value in model.state_dict().values())
+    model.to_empty(device="cpu")[0](torch.tensor([[1.0, 2.0]]))
+    assert model[0].input_quantizer.range.tolist() == [1, 2]
 
 
 def test_state_sized_in_inference_mode_can_train():
@@ -163,3 +149,11 @@ def test_state_sized_in_inference_mode_can_train():
 def test_a_lazy_layer_is_refused():
     with pytest.raises(ValueError, match="lazy layer must run once"):
         fqt.prepare(nn.LazyLinear(2), "int8")
+
+
+def test_a_later_parametrization_must_be_undone_first():
+    model = nn.utils.parametrizations.weight_norm(fqt.prepare(nn.Linear(2, 2), "int8"))
+    with pytest.raises(ValueError, match="after prepare; undo that first"):
+        fqt.unprepare(model)
+    nn.utils.parametrize.remove_parametrizations(model, "weight")
+    assert type(fqt.unprepare(model)) is nn.Linear

@@ -77,6 +77,16 @@ def test_learned_ranges_join_the_optimizer_once(f):
 
 
 @each_framework
+def test_calls_from_before_freezing_still_count(f):
+    model, optimizer, _ = stepped(f)
+    model(f.tensor([[3]]))
+    f.q.freeze_observers(model)
+    model(f.tensor([[9]]))
+    optimizer.step()
+    assert range_of(f, model) == 3
+
+
+@each_framework
 def test_a_copy_and_a_removed_hook_store_every_call(f):
     model, _, hook = stepped(f)
     twin = copy.deepcopy(model)

@@ -60,6 +60,16 @@ def test_single_values(trace):
     assert_equal(zero_point.grad, [0, 0, -1, 0])
 
 
+def test_one_scale_and_a_zero_point_that_is_rounded(trace):
+    def function(x, scale, zero_point):
+        return fq.fake_quantize(x, "int4:symmetric=false", scale=scale, zero_point=zero_point)
+
+    x, scale, zero_point = leaf([0.25, 7.75]), leaf(1), leaf(0.5)
+    trace(function)(x, scale, zero_point).sum().backward()
+    assert_equal(scale.grad, 6.75)
+    assert_equal(zero_point.grad, -1)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32, np.float64], ids=str)
 @pytest.mark.parametrize(
     ("groups", "tile", "shape"),

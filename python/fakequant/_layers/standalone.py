@@ -1,0 +1,47 @@
+"""How a FakeQuantize is built, by a user or by `prepare`."""
+
+from typing import Any, Self
+
+from .._scheme import SchemeLike
+from .quantizer import Quantizer
+from .settings import Settings, Site
+
+
+class Standalone(Quantizer):
+    """Rounds its input by `scheme`.
+
+    Args:
+        observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
+            or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
+        window_size: How many updates the "window" observer remembers.
+        estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
+            and "clipped" with the others.
+        channels: How many ranges a per-channel observer keeps. Without it, the first input or a
+            checkpoint decides.
+    """
+
+    # The framework's base class.
+    _layer_type: Any
+    _for_paddle = False
+
+    def __init__(
+        self,
+        scheme: SchemeLike,
+        observer: str | None = None,
+        *,
+        window_size: int = 10000,
+        estimator: str | None = None,
+        channels: int | None = None,
+    ) -> None:
+        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
+
+    @classmethod
+    def _at(cls, site: Site, settings: Settings) -> Self:
+        layer = cls.__new__(cls)
+        layer._set_up(settings, site, None)
+        return layer
+
+    def _set_up(self, settings: Settings, site: Site, channels: int | None) -> None:
+        self._layer_type.__init__(self)
+        self._plan = settings.plan(site, self._for_paddle)
+        self._create_state(settings, self._plan.observer, channels)
