@@ -28,6 +28,8 @@ from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
 ROUNDS = 60
 LAYERS, WIDTH, BATCH = 4, 1024, 256
 Step = Callable[[], None]
+LIBC = ctypes.CDLL(None)
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def paddle_step(change: Callable[[Any], Any]) -> Step:
@@ -124,12 +126,9 @@ def mebibytes(field: str) -> float:
 
 def peak_mebibytes(step: Step) -> float:
     """How far the resident memory rises during a step."""
-    libc = ctypes.CDLL(None)
-    # M_MMAP_THRESHOLD: each tensor then goes back to the system when it is freed.
-    libc.mallopt(-3, 2**16)
     step()
     gc.collect()
-    libc.malloc_trim(0)
+    LIBC.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     start = mebibytes("VmRSS")
     step()
@@ -140,20 +139,24 @@ def main() -> None:
     warnings.simplefilter("ignore")
     fq.set_num_threads(1)
     torch.set_num_threads(1)
+    # Each tensor then goes back to the system when it is freed.
+    LIBC.mallopt(M_MMAP_THRESHOLD, 2**16)
     steps = {
         name: [make(change) for change in (lambda m: m, *changes)]
         for name, (make, *changes) in CASES.items()
     }
-    # All the timing comes first, since measuring memory slows allocation.
+    peaks = {name: [f"{peak_mebibytes(step):.0f}" for step in steps[name]] for name in steps}
+    # From here freed memory is kept. Page faults vary from run to run, and cost the peers most.
+    LIBC.mallopt(M_MMAP_THRESHOLD, 2**25)
+    LIBC.mallopt(M_TRIM_THRESHOLD, 2**30)
     times = {name: best_milliseconds(each) for name, each in steps.items()}
     print(
         f"\nA training step of {LAYERS} linear layers of width {WIDTH}, batch {BATCH}, one thread"
     )
     print("| Peer | float, ms | peer adds | we add | ratio | peak MiB: float, peer, ours |")
     for name, (plain, peer, ours) in times.items():
-        peaks = ", ".join(f"{peak_mebibytes(step):.0f}" for step in steps[name])
         added = f"{peer - plain:.1f} | {ours - plain:.1f} | {(ours - plain) / (peer - plain):.2f}"
-        print(f"| {name} | {plain:.1f} | {added} | {peaks} |")
+        print(f"| {name} | {plain:.1f} | {added} | {', '.join(peaks[name])} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 #include "ops/paddle/execute.h"
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
+#include <new>
 #include <string_view>
 #include <utility>
 
@@ -41,14 +43,23 @@ Buffer BufferOf(const Tensor& tensor) {
   return {data, FromPaddle(tensor.dtype()), tensor.shape()};
 }
 
+// Paddle's allocator would leave a part at each end that no huge page can cover.
+std::shared_ptr<phi::Allocation> AllocateHugePages(size_t bytes, const phi::Place& place) {
+  void* data = nullptr;
+  if (posix_memalign(&data, kHugePage, bytes) != 0) throw std::bad_alloc();
+  AdviseHugePages(data, bytes);
+  const auto release = [](phi::Allocation* allocation) { std::free(allocation->ptr()); };
+  return std::make_shared<phi::Allocation>(data, bytes, release, place);
+}
+
 // paddle::empty would look up and run a kernel, at several times the cost.
 Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
   const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-  auto dense = std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta);
-  if (place.GetType() == phi::AllocationType::CPU && dense->numel() > 0) {
-    AdviseHugePages(dense->data(), dense->numel() * phi::SizeOf(dtype));
+  const size_t bytes = ElementCount(shape) * phi::SizeOf(dtype);
+  if (place.GetType() == phi::AllocationType::CPU && bytes >= kHugePage) {
+    return Tensor(std::make_shared<phi::DenseTensor>(AllocateHugePages(bytes, place), meta));
   }
-  return Tensor(std::move(dense));
+  return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
 }
 
 class PaddleInvocation final : public Invocation {

@@ -7,10 +7,11 @@
 
 namespace fakequant::plugin {
 
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
 // Faulting in a fresh output 4 KiB at a time costs several times the work of filling it.
 inline void AdviseHugePages(void* data, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (bytes < 2 * kHugePage || std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
+  if (std::align(kHugePage, kHugePage, data, bytes) == nullptr) return;
   // Only advice, so a refusal changes nothing.
   madvise(data, bytes - bytes % kHugePage, MADV_HUGEPAGE);
 }
