@@ -123,22 +123,23 @@ def main() -> int:
         parser.error("--epochs and --seeds must be at least 1")
 
     training, test = load()
-    models, rows = {}, []
+    models = {}
+    scores: dict[str, list[float]] = {name: [] for name in QUANTERS}
+    seconds: dict[str, list[float]] = {name: [] for name in QUANTERS}
     total = len(QUANTERS) * arguments.seeds * arguments.epochs
     with tqdm(total=total, unit="epoch") as progress:
-        for name, quanters in QUANTERS.items():
-            progress.set_description(name)
-            scores, seconds = [], []
-            for seed in range(arguments.seeds):
+        # In turns, so that a slow spell of the machine does not fall on one row alone.
+        for seed in range(arguments.seeds):
+            for name, quanters in QUANTERS.items():
+                progress.set_description(name)
                 paddle.seed(seed)
                 models[name] = build(quanters)
-                seconds += train(models[name], training, arguments.epochs, progress)
-                scores.append(accuracy(models[name], test))
-            rows.append((name, statistics.mean(scores), 1000 * statistics.median(seconds)))
+                seconds[name] += train(models[name], training, arguments.epochs, progress)
+                scores[name].append(accuracy(models[name], test))
 
-    print(f"\n{f'Mean of {arguments.seeds} seeds':<24}{'accuracy':>10}{'ms per step':>14}")
-    for name, score, milliseconds in rows:
-        print(f"{name:<24}{score:>9.2f}%{milliseconds:>14.2f}")
+    print(f"\n{f'Mean of {arguments.seeds} seeds':<24}{'accuracy':>10}{'best ms per step':>18}")
+    for name in QUANTERS:
+        print(f"{name:<24}{statistics.mean(scores[name]):>9.2f}%{1000 * min(seconds[name]):>18.2f}")
     folder = arguments.save or Path(tempfile.mkdtemp(prefix="fakequant-"))
     return 0 if export(models["int8"], test, folder / "digits_int8") else 1
 

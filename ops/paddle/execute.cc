@@ -1,9 +1,7 @@
 #include "ops/paddle/execute.h"
 
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
-#include <new>
 #include <string_view>
 #include <utility>
 
@@ -43,21 +41,28 @@ Buffer BufferOf(const Tensor& tensor) {
   return {data, FromPaddle(tensor.dtype()), tensor.shape()};
 }
 
-// Paddle's allocator would leave a part at each end that no huge page can cover.
-std::shared_ptr<phi::Allocation> AllocateHugePages(size_t bytes, const phi::Place& place) {
-  void* data = nullptr;
-  if (posix_memalign(&data, kHugePage, bytes) != 0) throw std::bad_alloc();
-  AdviseHugePages(data, bytes);
-  const auto release = [](phi::Allocation* allocation) { std::free(allocation->ptr()); };
-  return std::make_shared<phi::Allocation>(data, bytes, release, place);
-}
+// Paddle's allocator would leave a part at each end that no huge page can cover. posix_memalign
+// would map fresh pages for every call, where malloc learns to keep them.
+class HugePages final : public phi::Allocation {
+ public:
+  HugePages(size_t bytes, const phi::Place& place)
+      : Allocation(nullptr, bytes, place), memory_(new std::byte[bytes + kHugePage]) {
+    ptr_ = memory_.get();
+    size_t room = bytes + kHugePage;
+    AdviseHugePages(std::align(kHugePage, bytes, ptr_, room), bytes);
+  }
+
+ private:
+  std::unique_ptr<std::byte[]> memory_;
+};
 
 // paddle::empty would look up and run a kernel, at several times the cost.
 Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
   const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
   const size_t bytes = ElementCount(shape) * phi::SizeOf(dtype);
   if (place.GetType() == phi::AllocationType::CPU && bytes >= kHugePage) {
-    return Tensor(std::make_shared<phi::DenseTensor>(AllocateHugePages(bytes, place), meta));
+    return Tensor(
+        std::make_shared<phi::DenseTensor>(std::make_shared<HugePages>(bytes, place), meta));
   }
   return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
 }

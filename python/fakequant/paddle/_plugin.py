@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from itertools import islice
@@ -26,6 +27,8 @@ _REBUILD = (
 )
 
 
+# An enumerator searches for its own name, which takes longer than a small kernel.
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     """NumPy's name for one of Paddle's dtypes."""
     # Not str(dtype), which calls uint16 "bfloat16".
