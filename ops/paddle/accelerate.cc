@@ -65,8 +65,9 @@ Buffer State(const char* name, const OptionalTensor& tensor) {
 }
 
 Buffer Output(const Host& host, const char* name, DenseTensor* tensor) {
-  host.Alloc<float>(&Required(name, tensor));
-  return Input(*tensor);
+  DenseTensor& output = Required(name, tensor);
+  host.Alloc<float>(&output);
+  return Input(output);
 }
 
 // The output that is as large as x.
