@@ -1,6 +1,7 @@
-"""What `prepare` and `summary` need to know of a framework."""
+"""What the functions on whole models need to know of a framework."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from .quantizer import Quantizer
@@ -37,3 +38,13 @@ class Framework(Protocol):
         """Turns off the paths that would sometimes go around a prepared layer."""
 
     def open_shortcuts(self, model: Any) -> None: ...
+
+    def no_grad(self) -> AbstractContextManager[Any]: ...
+
+    def is_tensor(self, value: object) -> bool: ...
+
+    def as_input(self, value: Any, model: Any) -> Any:
+        """A tensor or an array as a tensor on the model's device, and anything else as it is.
+
+        An array of floats takes the dtype of the model's weights, since NumPy's default is float64.
+        """

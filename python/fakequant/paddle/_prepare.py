@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import paddle
 from paddle import Tensor, nn
 
 from .._layers.prepare import Models
@@ -80,6 +82,24 @@ class _Paddle:
 
     def open_shortcuts(self, model: nn.Layer) -> None:
         """Paddle's layers have none."""
+
+    def no_grad(self) -> paddle.no_grad:
+        return paddle.no_grad()
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def as_input(self, value: Any, model: nn.Layer) -> Any:
+        # Paddle's operators fetch a tensor from another device themselves.
+        if not isinstance(value, np.ndarray):
+            return value
+        weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+        tensor = paddle.to_tensor(value)
+        return (
+            tensor.astype(weight.dtype)
+            if weight is not None and value.dtype.kind == "f"
+            else tensor
+        )
 
 
 PADDLE = _Paddle()

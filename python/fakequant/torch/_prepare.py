@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .._layers.prepare import Models
@@ -104,5 +106,23 @@ class _Torch:
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 
+    def no_grad(self) -> torch.no_grad:
+        return torch.no_grad()
 
-MODELS = Models(_Torch(), nn.Module)
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def as_input(self, value: Any, model: nn.Module) -> Any:
+        weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+        if isinstance(value, np.ndarray):
+            # A copy, since torch refuses negative strides and the model may write to its input.
+            value = torch.from_numpy(value.copy())
+            if weight is not None and value.is_floating_point():
+                value = value.to(weight.dtype)
+        if not isinstance(value, Tensor) or weight is None or weight.is_meta:
+            return value
+        return value.to(weight.device)
+
+
+TORCH = _Torch()
+MODELS = Models(TORCH, nn.Module)

@@ -1,0 +1,74 @@
+"""Runs a model on batches as data loaders give them, and leaves it in the mode that it was in."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .framework import Framework
+
+# Called with the model and one batch.
+Forward = Callable[[Any, Any], object]
+
+
+@contextmanager
+def evaluating(framework: Framework, model: Any) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each layer has its own mode again."""
+    modes = [(layer, layer.training) for _, layer in framework.named_layers(model)]
+    try:
+        # Not eval(), which a layer may override with something that a flag cannot undo.
+        for layer, _ in modes:
+            layer.training = False
+        with framework.no_grad():
+            yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+def _call(framework: Framework, model: Any, batch: Any) -> None:
+    if isinstance(batch, tuple | list) and batch:
+        batch = batch[0]
+    if isinstance(batch, Mapping):
+        model(**{name: framework.as_input(each, model) for name, each in batch.items()})
+    elif framework.is_tensor(batch) or isinstance(batch, np.ndarray):
+        model(framework.as_input(batch, model))
+    else:
+        raise TypeError(
+            "a batch must be a tensor, a NumPy array, a dict of keyword arguments, or a tuple or "
+            f"list that starts with one of those, got {type(batch).__name__}. For anything else "
+            "pass forward=lambda model, batch: ..."
+        )
+
+
+def run_batches(
+    framework: Framework,
+    model: Any,
+    batches: Iterable[Any],
+    *,
+    forward: Forward | None,
+    progress: bool,
+    title: str,
+) -> None:
+    """Of a tuple or a list the model gets the first item, since labels follow it."""
+    from tqdm import tqdm
+
+    # Looping over one batch would give its rows or its keys.
+    is_one = framework.is_tensor(batches) or isinstance(batches, np.ndarray | Mapping | str)
+    if is_one or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise _checks.wrong_type("batches", "an iterable of batches, such as [x]", batches)
+    if forward is not None and not callable(forward):
+        raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
+    hidden = not _checks.flag("progress", progress)
+    is_empty = True
+    with evaluating(framework, model), tqdm(batches, title, unit="batch", disable=hidden) as bar:
+        for batch in bar:
+            is_empty = False
+            if forward is None:
+                _call(framework, model, batch)
+            else:
+                forward(model, batch)
+    if is_empty:
+        raise ValueError("batches is empty; an iterator can be used only once")
