@@ -4,6 +4,7 @@
 // context in FAKEQUANT_INSTANTIATE, inside namespace fakequant.
 
 #include "funcs/functor_bodies.h"
+#include "funcs/histogram_body.h"
 #include "funcs/learned_bodies.h"
 #include "funcs/observer_bodies.h"
 #include "funcs/paddle_functor_bodies.h"
@@ -20,6 +21,7 @@
   template struct AbsMaxFakeQuantFunctor<Context, T>;             \
   template struct DequantizeLevelsFunctor<Context, T>;            \
   template struct internal::ObserveFunctor<Context, T>;           \
+  template struct HistogramFunctor<Context, T>;                   \
   template struct CastFunctor<Context, T>;                        \
   template struct FakeQuantizeFunctor<Context, T>;                \
   template struct ClippedGradientFunctor<Context, T>;             \

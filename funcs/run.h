@@ -9,6 +9,8 @@
 //       Reduces x if the plan asks for it, solves each group, reports it and transforms x.
 //   Learn<T>(context, learned)
 //       Writes the gradient of x and every partial sum: see funcs/sum_order.h.
+//   Count<T>(context, job)
+//       Calls WidenChannel for each channel, then counts x: see funcs/histogram.h.
 //   ForEach(context, count, op)
 //       Calls op(i) on the device for each i below `count`.
 //

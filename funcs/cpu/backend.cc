@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "fakequant/context.h"
+#include "funcs/cpu/count.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/schedule.h"
 #include "funcs/lane.h"

@@ -3,6 +3,7 @@
 
 #include "core/text.h"
 #include "fakequant/context.h"
+#include "funcs/histogram.h"
 #include "funcs/lane.h"
 #include "funcs/sum_order.h"
 
@@ -32,6 +33,11 @@ void Map(const Context& /*context*/, const Job<ScaleType<T>>& /*job*/) {
 
 template <typename T>
 void Learn(const Context& /*context*/, const LearnedJob<ScaleType<T>>& /*learned*/) {
+  Refuse();
+}
+
+template <typename T>
+void Count(const Context& /*context*/, const CountJob<ScaleType<T>>& /*job*/) {
   Refuse();
 }
 

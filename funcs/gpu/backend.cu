@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "funcs/gpu/count_kernel.h"
 #include "funcs/gpu/kernels.h"
 #include "funcs/gpu/learn_kernel.h"
 #include "funcs/gpu/schedule.h"
@@ -107,6 +108,25 @@ void Learn(const Context& context, const LearnedJob<ScaleType<T>>& learned) {
            LearnedLaunch<W>{learned, steps, first, threads, By(line_slots), By(order.chunks),
                             By(order.regions), By(tiling.rows), By(tiling.cols),
                             By(tiling.tile_rows), By(tiling.tile_cols)});
+  }
+}
+
+template <typename T>
+void Count(const Context& context, const CountJob<ScaleType<T>>& job) {
+  using W = ScaleType<T>;
+  const Tiling& tiling = job.tiling;
+  ForEach(context, tiling.groups, WidenChannel<W>{job});
+  const int64_t per_channel = tiling.size / tiling.groups;
+  const int64_t blocks = tiling.groups * CeilDivide(per_channel, kCountedPerBlock);
+  // Clearing a cell and reading it back costs about as much as counting a value.
+  const auto cells =
+      static_cast<int>(std::min<int64_t>({job.binning.width, kMostSharedCells, per_channel}));
+  using By = Divisor<int64_t>;
+  for (int64_t first = 0; first < blocks; first += kMostBlocks) {
+    Launch(context, CountKernel<T>,
+           {std::min(blocks - first, kMostBlocks), per_channel < kThreads ? kWarp : kThreads,
+            cells * sizeof(unsigned)},
+           CountLaunch<W>{job, first, By(tiling.groups), By(tiling.tile_cols), cells});
   }
 }
 

@@ -62,6 +62,11 @@ FQ_DEVICE void AtomicMaxKey(K* into, K key) {
   atomicMax(reinterpret_cast<Unsigned*>(into), static_cast<Unsigned>(key));
 }
 
+FQ_DEVICE void AtomicAddCount(int64_t* into, unsigned count) {
+  using Unsigned = unsigned long long;  // NOLINT(google-runtime-int): the runtimes' own type
+  atomicAdd(reinterpret_cast<Unsigned*>(into), Unsigned{count});
+}
+
 // Starts to bring an address into the second-level cache, where the platform can.
 FQ_DEVICE void Prefetch([[maybe_unused]] const void* address) {
 #if defined(__CUDA_ARCH__) && !defined(FAKEQUANT_USE_HIP)

@@ -47,4 +47,8 @@ constexpr int kLineBytes = 128;
 // Fewer rows do not repay keeping a step for each column.
 constexpr int kLeastColumnRows = 4;
 
+// The values that one block adds to a histogram, and the 32-bit counts that it keeps meanwhile.
+constexpr int64_t kCountedPerBlock = 1 << 14;
+constexpr int kMostSharedCells = 4096;
+
 }  // namespace fakequant::FAKEQUANT_BACKEND

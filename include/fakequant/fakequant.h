@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fakequant/calibration.h"
 #include "fakequant/context.h"
 #include "fakequant/error.h"
 #include "fakequant/format.h"

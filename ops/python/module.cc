@@ -131,4 +131,5 @@ NB_MODULE(_core, module) {            // NOLINT(performance-unnecessary-value-pa
   BindScheme(module);
   BindSettings(module);
   BindOperators(module);
+  BindCalibration(module);
 }

@@ -7,4 +7,6 @@ namespace fakequant::python {
 // Adds cast, fake_quantize, clipped_gradient, quantize and dequantize to the module.
 void BindOperators(nanobind::module_& module);
 
+void BindCalibration(nanobind::module_& module);
+
 }  // namespace fakequant::python

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version as _version
 
+from ._calibrator import Calibrated, Calibrator
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
 from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
 from ._scheme import Scheme
@@ -10,6 +11,8 @@ from ._settings import backend_info, get_num_threads, set_num_threads
 __version__ = _version("fakequant")
 
 __all__ = [
+    "Calibrated",
+    "Calibrator",
     "FloatFormat",
     "FormatInfo",
     "IntFormat",

@@ -4,6 +4,7 @@
 
 #include <Eigen/Core>
 #include <cstdint>
+#include <utility>
 
 #include "tests/emulator/emulator.h"
 
@@ -39,6 +40,11 @@ Integer atomicMax(Integer* into, Integer value) {
   const Integer old = *into;
   *into = old < value ? value : old;
   return old;
+}
+
+template <typename Integer>
+Integer atomicAdd(Integer* into, Integer value) {
+  return std::exchange(*into, *into + value);
 }
 
 inline Eigen::half __ushort_as_half(uint16_t bits) {

@@ -1,0 +1,70 @@
+// What fakequant.Calibrator is made of.
+
+#include "kernels/calibration.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/python/arrays.h"
+#include "ops/python/operators.h"
+
+namespace fakequant::python {
+namespace {
+
+// In CalibrationMethod's order.
+const std::vector<std::string> kMethods = {"abs_max", "percentile", "mse", "kl"};
+
+template <typename T>
+using HostArray = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+template <typename T>
+TensorView<T> ViewOf(const HostArray<T>& array) {
+  return {array.data(), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
+}
+
+Calibration MakeCalibration(const Scheme& scheme, std::string_view method,
+                            std::optional<double> percentile) {
+  const int index = internal::IndexOfName("method", method, kMethods);
+  Calibration calibration = {scheme, static_cast<CalibrationMethod>(index)};
+  if (percentile && calibration.method != CalibrationMethod::kPercentile) {
+    internal::Fail("percentile is for method 'percentile', got method '", kMethods[index], "'");
+  }
+  calibration.percentile = percentile.value_or(calibration.percentile);
+  calibration.Check();
+  return calibration;
+}
+
+void Histogram(const Input& x, const Calibration& calibration, const Output& histograms,
+               const Queue& queue) {
+  const Place at(x);
+  RunWithoutGil(kernels::Histogram, at.Device(queue), at.Values("x", x), calibration,
+                at.Plain("histograms", histograms));
+}
+
+void Merge(const Calibration& calibration, const HostArray<const int64_t>& from,
+           const HostArray<int64_t>& into) {
+  RunWithoutGil(MergeHistograms, calibration, ViewOf(from), ViewOf(into));
+}
+
+bool Search(const Calibration& calibration, const HostArray<const int64_t>& histograms,
+            const HostArray<double>& low, const HostArray<double>& high) {
+  const nb::gil_scoped_release release;
+  return SearchHistograms(calibration, ViewOf(histograms), ViewOf(low), ViewOf(high));
+}
+
+}  // namespace
+
+void BindCalibration(nb::module_& module) {
+  const auto exact = nb::arg().noconvert();
+  nb::class_<Calibration>(module, "Calibration")
+      .def_static("make", &MakeCalibration, nb::arg(), nb::arg(), nb::arg().none())
+      .def_prop_ro("method",
+                   [](const Calibration& self) { return kMethods[static_cast<int>(self.method)]; })
+      .def_ro("percentile", &Calibration::percentile)
+      .def("histogram_shape", &Calibration::HistogramShape)
+      .def("merge", &Merge, exact, exact)
+      .def("search", &Search, exact, exact, exact);
+  Define(module, "histogram", Histogram);
+}
+
+}  // namespace fakequant::python
