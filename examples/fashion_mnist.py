@@ -1,4 +1,7 @@
-"""Train on Fashion-MNIST in Paddle, then quantize: accuracy before and after further training."""
+"""Train on Fashion-MNIST in Paddle, then quantize: accuracy before and after further training.
+
+A row such as int4-mse takes its ranges from that calibration method, and is not trained further.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import argparse
 import copy
 import gzip
 import statistics
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +31,8 @@ SCHEMES: dict[str, tuple[str, str] | None] = {
     "mxfp4": ("mxfp4", "mxfp4"),
     "nvfp4": ("nvfp4", "nvfp4"),
 }
+METHODS = ("abs_max", "percentile", "mse", "kl")
+ROWS = [*SCHEMES, *(f"{name}-{method}" for name in ("int8", "int4") for method in METHODS)]
 
 
 @dataclass
@@ -37,6 +43,10 @@ class Data:
     def batch(self, rows: np.ndarray | slice) -> tuple[paddle.Tensor, paddle.Tensor]:
         images = self.images[rows].astype(np.float32) / 255
         return paddle.to_tensor(images), paddle.to_tensor(self.labels[rows].astype(np.int64))
+
+    def batches(self, limit: int | None = None) -> Iterator[tuple[paddle.Tensor, paddle.Tensor]]:
+        for start in range(0, len(self.labels), BATCH_SIZE)[:limit]:
+            yield self.batch(slice(start, start + BATCH_SIZE))
 
 
 def read_idx(folder: Path, name: str, header: int) -> np.ndarray:
@@ -85,23 +95,27 @@ def train(model: nn.Layer, data: Data, epochs: int, rate: float, seed: int, bar:
 
 
 @paddle.no_grad()
-def count_correct(model: nn.Layer, data: Data, size: int) -> int:
-    batches = (data.batch(slice(i, i + BATCH_SIZE)) for i in range(0, size, BATCH_SIZE))
+def count_correct(model: nn.Layer, batches: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> int:
     return sum(int((model(images).argmax(1) == labels).sum()) for images, labels in batches)
 
 
 def accuracy(model: nn.Layer, data: Data) -> float:
     model.eval()
-    return 100 * count_correct(model, data, len(data.labels)) / len(data.labels)
+    return 100 * count_correct(model, data.batches()) / len(data.labels)
 
 
-def quantized(trained: nn.Layer, schemes: tuple[str, str] | None, data: Data) -> nn.Layer:
-    model = copy.deepcopy(trained)
-    if schemes:
-        fqp.prepare(model, weight=schemes[0], activation=schemes[1])
-        # Calls in training mode give the observers their ranges.
-        model.train()
-        count_correct(model, data, min(len(data.labels), CALIBRATION_BATCHES * BATCH_SIZE))
+def quantized(trained: nn.Layer, row: str, data: Data) -> nn.Layer:
+    name, _, method = row.partition("-")
+    model, schemes = copy.deepcopy(trained), SCHEMES[name]
+    if schemes is None:
+        return model
+    fqp.prepare(model, weight=schemes[0], activation=schemes[1])
+    batches = data.batches(CALIBRATION_BATCHES)
+    if method:
+        return fqp.calibrate(model, batches, method, progress=False)
+    # Calls in training mode give the observers their ranges.
+    model.train()
+    count_correct(model, batches)
     return model
 
 
@@ -112,6 +126,9 @@ def main() -> None:
     parser.add_argument("--tuning-epochs", type=int, default=1, help="of training with each scheme")
     parser.add_argument("--seeds", type=int, default=3, help="how many runs to average")
     parser.add_argument("--limit", type=int, help="use only this many images")
+    parser.add_argument(
+        "--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="any of %(choices)s"
+    )
     arguments = parser.parse_args()
     if min(arguments.epochs, arguments.tuning_epochs, arguments.seeds) < 1:
         parser.error("--epochs, --tuning-epochs and --seeds must be at least 1")
@@ -124,27 +141,27 @@ def main() -> None:
     except (OSError, EOFError, ValueError) as error:
         parser.error(f"cannot read Fashion-MNIST from {arguments.folder}: {error}")
 
-    before: dict[str, list[float]] = {name: [] for name in SCHEMES}
-    after = copy.deepcopy(before)
-    epochs = arguments.seeds * (arguments.epochs + len(SCHEMES) * arguments.tuning_epochs)
+    before: dict[str, list[float]] = {row: [] for row in arguments.rows}
+    after: dict[str, list[float]] = {row: [] for row in before if row in SCHEMES}
+    epochs = arguments.seeds * (arguments.epochs + len(after) * arguments.tuning_epochs)
     with tqdm(total=epochs * (len(training.labels) // BATCH_SIZE), unit="step") as bar:
         for seed in range(arguments.seeds):
             paddle.seed(seed)
             trained = build()
             bar.set_description(f"seed {seed}")
             train(trained, training, arguments.epochs, 3e-3, seed, bar)
-            for name, schemes in SCHEMES.items():
-                bar.set_description(f"seed {seed}, {name}")
-                model = quantized(trained, schemes, training)
-                before[name].append(accuracy(model, test))
-                train(model, training, arguments.tuning_epochs, 5e-4, seed, bar)
-                after[name].append(accuracy(model, test))
+            for row in before:
+                bar.set_description(f"seed {seed}, {row}")
+                model = quantized(trained, row, training)
+                before[row].append(accuracy(model, test))
+                if row in after:
+                    train(model, training, arguments.tuning_epochs, 5e-4, seed, bar)
+                    after[row].append(accuracy(model, test))
 
     print(f"\n{f'Mean of {arguments.seeds} seeds':<18}{'before':>9}{'after':>9}")
-    for name in SCHEMES:
-        print(
-            f"{name:<18}{statistics.mean(before[name]):>8.2f}%{statistics.mean(after[name]):>8.2f}%"
-        )
+    for row in before:
+        means = [statistics.mean(column[row]) for column in (before, after) if row in column]
+        print(f"{row:<18}" + "".join(f"{mean:>8.2f}%" for mean in means))
 
 
 if __name__ == "__main__":

@@ -83,12 +83,18 @@ def load_tensors(
             metadata = file.metadata() or {}
             _check_label(path, metadata, kind, version)
             names = file.keys()
-            for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
-                    raise ValueError(f"{path} is damaged: {name!r} has the dtype {dtype}")
-            return {name: file.get_tensor(name) for name in names}, metadata
+            return {name: _read(path, file, name) for name in names}, metadata
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+
+
+def _read(path: PathLike, file: Any, name: str) -> Array:
+    try:
+        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
+            raise ValueError(f"its dtype is {dtype}")
+        return np.asarray(file.get_tensor(name))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: cannot read {name!r}: {error}") from None
 
 
 def _check_label(path: PathLike, metadata: Mapping[str, str], kind: str, version: int) -> None:

@@ -14,6 +14,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # Where Debian's dataset-fashion-mnist puts it.
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 ROWS = ["float", "int8", "int4", "float8", "mxfp4", "nvfp4"]
+CALIBRATED = [
+    f"int{bits}-{each}" for bits in (8, 4) for each in ("abs_max", "percentile", "mse", "kl")
+]
 
 
 @pytest.fixture
@@ -22,7 +25,8 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         rows = [line.replace("%", "").split() for line in capsys.readouterr().out.splitlines()]
-        return {row[0]: (float(row[1]), float(row[2])) for row in rows if row and row[0] in ROWS}
+        rows = [row for row in rows if row and row[0] in ROWS + CALIBRATED]
+        return {name: [float(each) for each in figures] for name, *figures in rows}
 
     return table
 
@@ -31,9 +35,11 @@ def test_fashion_mnist(run):
     if not Path(FASHION_MNIST).is_dir() and "FASHION_MNIST" not in os.environ:
         pytest.skip("install dataset-fashion-mnist, or name its folder in FASHION_MNIST")
     table = run("fashion_mnist.py", FASHION_MNIST, "--limit", 640, "--seeds", 1)
-    assert list(table) == ROWS
+    assert list(table) == ROWS + CALIBRATED
     # Chance is 10.
-    assert all(after > 40 for _, after in table.values())
+    assert all(figures[-1] > 40 for figures in table.values())
+    few = run("fashion_mnist.py", FASHION_MNIST, "--limit", 640, "--seeds", 1, "--rows", "int4-mse")
+    assert few == {"int4-mse": table["int4-mse"]}
 
 
 def test_language_model(run, tmp_path):

@@ -15,13 +15,13 @@ Forward = Callable[[Any, Any], object]
 
 @contextmanager
 def evaluating(framework: Framework, model: Any) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards each layer has its own mode again."""
+    """Evaluation mode, eager and without gradients. Each layer then gets its mode back."""
     modes = [(layer, layer.training) for _, layer in framework.named_layers(model)]
     try:
         # Not eval(), which a layer may override with something that a flag cannot undo.
         for layer, _ in modes:
             layer.training = False
-        with framework.no_grad():
+        with framework.no_grad(), framework.uncompiled():
             yield
     finally:
         for layer, training in modes:
@@ -41,6 +41,13 @@ def _call(framework: Framework, model: Any, batch: Any) -> None:
             f"list that starts with one of those, got {type(batch).__name__}. For anything else "
             "pass forward=lambda model, batch: ..."
         )
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, ValueError):  # Paddle's loader of a stream raises the second.
+        return None
 
 
 def run_batches(
@@ -63,12 +70,14 @@ def run_batches(
         raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
     hidden = not _checks.flag("progress", progress)
     is_empty = True
-    with evaluating(framework, model), tqdm(batches, title, unit="batch", disable=hidden) as bar:
-        for batch in bar:
+    bar = tqdm(desc=title, total=_length(batches), unit="batch", disable=hidden)
+    with bar, evaluating(framework, model):
+        for batch in batches:
             is_empty = False
             if forward is None:
                 _call(framework, model, batch)
             else:
                 forward(model, batch)
+            bar.update()
     if is_empty:
         raise ValueError("batches is empty; an iterator can be used only once")

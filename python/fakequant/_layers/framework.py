@@ -41,6 +41,9 @@ class Framework(Protocol):
 
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """Within it, a compiled model runs its Python code."""
+
     def is_tensor(self, value: object) -> bool: ...
 
     def as_input(self, value: Any, model: Any) -> Any:
@@ -48,3 +51,6 @@ class Framework(Protocol):
 
         An array of floats takes the dtype of the model's weights, since NumPy's default is float64.
         """
+
+    def gather(self, value: Any, process_group: Any) -> list[Any]:
+        """What every rank passed, in their order."""

@@ -6,7 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
 
 from .. import _checks
+from .._files import PathLike
 from .._scheme import SchemeLike, as_scheme
+from . import calibration_file
+from .batches import Forward, run_batches
+from .calibrate import Calibration
 from .framework import Framework
 from .prepared import OUTPUT_SLOT, SLOTS, Prepared, prepared_class
 from .quantizer import Quantizer, set_switch
@@ -96,12 +100,8 @@ class Models(Generic[_Layer]):
                 # Refuses an axis or a tile that the weight lacks, now and not in the first step.
                 as_scheme(quantizer._plan.scheme)._native.scale_shape(shape)
                 quantizer._fit(shape)
-            elif (
-                geometry
-                and quantizer._plan.axis == geometry.channel_axis
-                and settings.scheme.block is None
-            ):
-                quantizer._fit(geometry.probe(role))
+            elif geometry:
+                quantizer._fit_channels(geometry)
         except ValueError as error:
             raise ValueError(f"cannot prepare {name or 'the model'}: {error}") from None
         quantizer.training = layer.training
@@ -224,3 +224,52 @@ class Models(Generic[_Layer]):
     def enable_quantization(self, model: _Layer, enabled: bool = True) -> None:
         """Turns rounding on or off in a model or one layer. Observers see the data either way."""
         set_switch(self.named_layers(model), "enabled", enabled)
+
+    def calibrate(
+        self,
+        model: _Model,
+        batches: Iterable[Any],
+        method: str = "abs_max",
+        *,
+        percentile: float | None = None,
+        weight_method: str = "abs_max",
+        forward: Forward | None = None,
+        progress: bool = True,
+        process_group: Any = None,
+    ) -> _Model:
+        """Sets the model's ranges from data, and returns the model. Training goes on from them.
+
+        The model runs in float, in evaluation mode. Frozen ranges stay as they are. After an error
+        or Ctrl-C the model is unchanged.
+
+        Args:
+            batches: Each is a tensor, a NumPy array, a dict of keyword arguments, or a tuple or
+                list whose first item is one of those, such as (images, labels).
+            method: "abs_max", "percentile", "mse" or "kl", as for `fakequant.Calibrator`.
+            percentile: For the method of that name. The default is 99.99.
+            weight_method: The method for weights whose observer is not "dynamic".
+            forward: Called as `forward(model, batch)`, for batches of any other kind.
+            progress: Whether to show a progress bar.
+            process_group: If given, its ranks pool their batches and get the same ranges.
+        """
+        framework = self._framework
+        Calibration(self.named_layers(model), method, weight_method, percentile).run(
+            lambda: run_batches(
+                framework, model, batches, forward=forward, progress=progress, title="Calibrating"
+            ),
+            lambda own: [own] if process_group is None else framework.gather(own, process_group),
+        )
+        return model
+
+    def save_calibration(self, model: _Layer, path: PathLike) -> None:
+        """Writes the model's ranges to one safetensors file, whole or not at all."""
+        calibration_file.save(self.named_layers(model), path)
+
+    def load_calibration(self, model: _Model, path: PathLike) -> _Model:
+        """Sets the model's ranges from a file as `calibrate` would, and returns the model.
+
+        Raises:
+            ValueError: The file is damaged, or does not fit a layer. The model is then unchanged.
+        """
+        calibration_file.load(self.named_layers(model), path)
+        return model

@@ -1,14 +1,15 @@
 """A quantizer's forward pass and state. Each framework's layer supplies the primitives."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import _checks
 from .._adapters import Tensor
+from .._files import Array
 from .._functional import fake_quantize, quantize_gradient
 from .._scheme import as_scheme
-from .settings import Plan, Settings
+from .settings import Geometry, Plan, Settings
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
 STORED = ("range", "count", "history")
@@ -51,6 +52,8 @@ class Quantizer:
     _rounds = True
     _enabled = True
     _frozen = False
+    # While `calibrate` runs, this gets each input, and nothing is rounded or stored.
+    _listener: Callable[[Tensor], None] | None = None
 
     @property
     def enabled(self) -> bool:
@@ -92,13 +95,27 @@ class Quantizer:
         """Stores one update, and clears `pending`."""
         raise NotImplementedError
 
+    def _read_state(self) -> dict[str, Array]:
+        """A copy of every tensor of the state, `pending` included."""
+        raise NotImplementedError
+
+    def _write_state(self, state: dict[str, Array]) -> None:
+        """Takes what `_read_state` gives, of any size. A learned range stays the same object."""
+        raise NotImplementedError
+
+    def _take_role(self, role: Array) -> None:
+        """For a quanter that learns from its first input whether it has a weight."""
+
+    def _keeps_range(self) -> bool:
+        return self._plan.observer != "dynamic"
+
     def _groups(self) -> int:
         """How many ranges the state has room for: 0 until it has a size."""
         return int(self.count.shape[0])
 
     def _lacks_size(self) -> bool:
         """Whether the observer will need state that has no size yet."""
-        return self._plan.observer != "dynamic" and not self._groups()
+        return self._keeps_range() and not self._groups()
 
     def _state_shapes(self, groups: int) -> dict[str, tuple[int, ...]]:
         extremes = (groups,) if self._settings.scheme.symmetric else (2, groups)
@@ -130,6 +147,11 @@ class Quantizer:
         if len(sizes) > 1:
             raise ValueError(f"x must have a known length on its channel axis, got shape {shape}")
         self._allocate(self._state_shapes(sizes.pop()))
+
+    def _fit_channels(self, geometry: Geometry) -> None:
+        """The same, if the ranges are those of the channels of a layer's input or output."""
+        if self._plan.axis == geometry.channel_axis and self._settings.scheme.block is None:
+            self._fit(geometry.probe(self._plan.role))
 
     def _viewed(self, x: Tensor) -> Tensor:
         groups = self._plan.transposed_groups
@@ -164,6 +186,9 @@ class Quantizer:
         return {plan.given: first}
 
     def _quantize(self, x: Tensor) -> Tensor:
+        if self._listener is not None:
+            self._listener(x)
+            return x
         plan = self._plan
         scheme = plan.scheme if self.training else plan.evaluation_scheme
         if plan.role == "gradient":

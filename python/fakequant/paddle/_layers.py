@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
+from .._files import Array
 from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
 from .._layers.settings import stock_bit_length
 from .._layers.standalone import Standalone
@@ -58,6 +59,13 @@ class PaddleQuantizer(Quantizer, ExactState):
         options = f"scheme={self._plan.evaluation_scheme};observer={self._observer};mode={mode}"
         first, zero_point = run("observe", options, False, x=x, **self._state())[:2]
         return first, zero_point
+
+    def _read_state(self) -> dict[str, Array]:
+        return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
+
+    def _write_state(self, state: dict[str, Array]) -> None:
+        for name, values in state.items():
+            overwrite(self._tensor(name), values)
 
     def _drop_gradient(self) -> None:
         self._tensor("range").clear_gradient(False)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from .._layers.prepare import Models
 from .._layers.prepared import OUTPUT_SLOT, quantize_output
@@ -86,6 +88,15 @@ class _Paddle:
     def no_grad(self) -> paddle.no_grad:
         return paddle.no_grad()
 
+    @contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        was_enabled = ProgramTranslator().enable_to_static
+        try:
+            paddle.jit.enable_to_static(False)
+            yield
+        finally:
+            paddle.jit.enable_to_static(was_enabled)
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
@@ -100,6 +111,11 @@ class _Paddle:
             if weight is not None and value.dtype.kind == "f"
             else tensor
         )
+
+    def gather(self, value: Any, process_group: Any) -> list[Any]:
+        values: list[Any] = []
+        paddle.distributed.all_gather_object(values, value, process_group)
+        return values
 
 
 PADDLE = _Paddle()

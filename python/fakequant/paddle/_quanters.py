@@ -11,6 +11,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import force_dynamic, not_to_static
 from paddle.quantization import BaseObserver, BaseQuanter
 
+from .._files import Array
 from .._layers.settings import Settings, Site, stock_bit_length
 from ._layers import PaddleQuantizer, check_input
 from ._prepare import PADDLE
@@ -41,8 +42,9 @@ class RangeLayer(PaddleQuantizer, BaseQuanter):
         # Built before the role is known, so that a checkpoint's keys never change.
         self._create_state(settings, settings.observer_for("input"))
 
-    def _lacks_size(self) -> bool:
-        return super()._lacks_size() if "_plan" in vars(self) else not self._groups()
+    def _keeps_range(self) -> bool:
+        """True also while the role is unknown."""
+        return "_plan" not in vars(self) or super()._keeps_range()
 
     def _weight(self) -> Any:
         if self._live_weight:
@@ -94,6 +96,19 @@ class RangeLayer(PaddleQuantizer, BaseQuanter):
         if int(role[0]) != _UNKNOWN:
             self._buffers["role"].set_value(role)
             self._planned = False
+
+    def _take_role(self, role: Array) -> None:
+        if role.shape != (2,) or role[0] not in (_UNKNOWN, _WEIGHT, _INPUT) or role[1] < 0:
+            raise ValueError(f"a role must be 0, 1 or 2, and then a rank, got {role}")
+        if role[0] == _UNKNOWN:
+            return
+        self._load_role(role)
+        # Sized by its layer, so that ranges for other channels are refused now.
+        weight, layer = self._recall_role(), self._owner[0]
+        if weight is not None:
+            self._fit(self._viewed(weight).shape)
+        elif PADDLE.stock_class(layer):
+            self._fit_channels(PADDLE.geometry(layer))
 
     def _confirm_role(self, weight: Tensor | None) -> None:
         """Takes the role from the layer that holds this one: of `weight`, or else of an input."""
@@ -172,7 +187,9 @@ class ObserverLayer(RangeLayer, BaseObserver):
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
         self._meet(x)
-        if self._plan.observer != "dynamic" and not self.frozen:
+        if self._listener is not None:
+            self._listener(x)
+        elif self._keeps_range() and not self.frozen:
             self._observe(self._viewed(x), "store")
         return x
 

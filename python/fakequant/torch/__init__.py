@@ -11,12 +11,18 @@ unprepare = _MODELS.unprepare
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
+calibrate = _MODELS.calibrate
+save_calibration = _MODELS.save_calibration
+load_calibration = _MODELS.load_calibration
 
 __all__ = [
     "FakeQuantize",
+    "calibrate",
     "enable_quantization",
     "freeze_observers",
+    "load_calibration",
     "prepare",
+    "save_calibration",
     "summary",
     "unprepare",
     "update_on_step",

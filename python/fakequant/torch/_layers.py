@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from .._files import Array
 from .._layers.quantizer import NOTHING_PENDING, STORED
 from .._layers.standalone import Standalone
 from . import _observe
@@ -47,6 +48,19 @@ class FakeQuantize(Standalone, nn.Module):
         observe = _observe.observe_traced if torch.compiler.is_compiling() else _observe.observe
         state = self.range, self.count, self.history, self.pending
         return observe(x, self._plan.evaluation_scheme, self._observer, mode, *state)
+
+    def _read_state(self) -> dict[str, Array]:
+        names = () if self._observer == "dynamic" else (*STORED, "pending")
+        return {name: getattr(self, name).numpy(force=True).copy() for name in names}
+
+    def _write_state(self, state: dict[str, Array]) -> None:
+        groups = len(state["count"])
+        if groups != self._groups():
+            self._allocate(self._state_shapes(groups))
+        # The only mode that can also write to a tensor that was made in it.
+        with torch.inference_mode():
+            for name, values in state.items():
+                getattr(self, name).copy_(torch.from_numpy(values))
 
     def _drop_gradient(self) -> None:
         self.range.grad = None

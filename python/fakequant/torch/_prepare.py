@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,11 @@ class _Torch:
     def no_grad(self) -> torch.no_grad:
         return torch.no_grad()
 
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        # Importing the compiler takes seconds, and a compiled model has done so.
+        is_loaded = "torch._dynamo" in sys.modules
+        return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
@@ -122,6 +128,11 @@ class _Torch:
         if not isinstance(value, Tensor) or weight is None or weight.is_meta:
             return value
         return value.to(weight.device)
+
+    def gather(self, value: Any, process_group: Any) -> list[Any]:
+        values = [None] * torch.distributed.get_world_size(process_group)
+        torch.distributed.all_gather_object(values, value, process_group)
+        return values
 
 
 TORCH = _Torch()

@@ -125,3 +125,13 @@ def network(f):
 
 def images(f, key=0, size=1.0, batch=2):
     return f.tensor(size * normal(batch, 4, 5, 5, key=key), grad=True)
+
+
+def with_quanters(factory, method, plain=None):
+    """`network` as Paddle's QAT or PTQ quantizes it."""
+    config = paddle.quantization.QuantConfig(None, None)
+    kinds = [paddle.nn.Conv2D, paddle.nn.Linear]
+    config.add_type_config(kinds, factory("int8:axis=in"), factory("int4:axis=out"))
+    model = network(PADDLE) if plain is None else plain
+    model.eval() if method is paddle.quantization.PTQ else model.train()
+    return method(config).quantize(model)

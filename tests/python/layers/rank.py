@@ -61,6 +61,19 @@ if framework == "paddle":
     model(tensor([[1.0]]))
     q.update_on_step(model, optimizer)
 
+# Only the last rank reaches the second layer.
+layers = nn.Sequential(q.FakeQuantize("int8"), q.FakeQuantize("int8:axis=0"))
+q.calibrate(
+    layers,
+    [tensor([[1.0, 1.0], [2.0, 2.0], [8.0, 8.0]][rank])],
+    "percentile",
+    percentile=50,
+    forward=lambda layers, x: layers(x) if rank == 2 else layers[0](x),
+    progress=False,
+    process_group=dist.group.WORLD if framework == "torch" else dist.get_group(),
+)
+results["calibrated"] = [each for layer in layers for each in layer.range.tolist()]
+
 model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
 overrides = {"1": {"observer": "learned"}}
 q.prepare(model, "int8:axis=out", "int8:axis=in", observer="running_max", overrides=overrides)

@@ -161,6 +161,7 @@ def test_ranks_agree(framework, tmp_path):
     assert others == [first, first]
     assert first["ranges"] == [4, 4]
     assert first["collectives"] == 1
+    assert first["calibrated"] == pytest.approx([2, 8, 8], rel=0.01)
     assert "has no size yet" in first["refusal"]
     # The largest input of the last rank, whose accumulated batches come in falling order.
     assert first["parallel"]["0.input_quantizer.range"] == [6, 6]

@@ -1,0 +1,97 @@
+"""Saves and loads a model's ranges. docs/training.md gives the file's layout."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .._files import Array, PathLike, load_tensors, save_tensors
+from .._scheme import as_scheme
+from .quantizer import Quantizer
+from .ranges import Ranges, all_or_nothing, clear, naming, ranges_of, start_from, with_state
+
+_KIND, _VERSION = "calibration", 1
+
+
+def _key(layer: str, part: str) -> str:
+    return f"{layer}.{part}" if layer else part
+
+
+def save(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
+    tensors, schemes, has_data = {}, {}, False
+    for name, quantizer in with_state(named_layers).items():
+        state = quantizer._read_state()
+        ranges = ranges_of(quantizer, state)
+        tensors[_key(name, "range")], tensors[_key(name, "seen")] = ranges
+        if "role" in state:
+            tensors[_key(name, "role")] = state["role"]
+        # As the user wrote it, which is the same in both frameworks.
+        schemes[name] = str(quantizer._settings.scheme)
+        has_data |= bool(ranges.seen.any())
+    if not has_data:
+        raise ValueError(
+            "nothing to save: every quantizer is dynamic or has seen no data; call calibrate first"
+        )
+    save_tensors(path, _KIND, _VERSION, tensors, {"schemes": json.dumps(schemes)})
+
+
+def _schemes(path: PathLike, metadata: dict[str, str]) -> dict[str, str]:
+    try:
+        schemes = json.loads(metadata.get("schemes", ""))
+    except (ValueError, RecursionError):
+        schemes = None
+    if not isinstance(schemes, dict) or not all(isinstance(each, str) for each in schemes.values()):
+        raise ValueError(f"{path} is damaged: its list of layers and schemes cannot be read")
+    return schemes
+
+
+def _take(tensors: dict[str, Array], key: str, dtype: type, rank: int) -> Array:
+    if key not in tensors:
+        raise ValueError(f"the file lacks {key!r}")
+    found = tensors.pop(key)
+    if found.dtype != dtype or found.ndim != rank:
+        raise ValueError(
+            f"{key!r} must be {np.dtype(dtype)} of rank {rank}, got {found.dtype} of shape "
+            f"{found.shape}"
+        )
+    return found
+
+
+def _load_layer(name: str, quantizer: Quantizer, scheme: str, tensors: dict[str, Array]) -> None:
+    wanted = quantizer._settings.scheme
+    if as_scheme(scheme) != wanted:
+        raise ValueError(f"its scheme is '{wanted}', and the file's is '{scheme}'")
+    if _key(name, "role") in tensors:
+        quantizer._take_role(_take(tensors, _key(name, "role"), np.int64, 1))
+    seen = _take(tensors, _key(name, "seen"), np.bool_, 1)
+    extremes = _take(tensors, _key(name, "range"), np.float32, 1 if wanted.symmetric else 2)
+    groups = quantizer._groups() or len(seen)
+    if len(seen) not in (0, groups):
+        raise ValueError(f"it has {groups} ranges, and the file has {len(seen)}")
+    shape = quantizer._state_shapes(len(seen))["range"]
+    if extremes.shape != shape:
+        raise ValueError(f"the file's range must have shape {shape}, got {extremes.shape}")
+    if not (np.isfinite(extremes) & (extremes >= 0)).all():
+        raise ValueError("the file has a range that is negative or not finite")
+    if len(seen):
+        start_from(quantizer, Ranges(extremes, seen))
+    else:
+        clear(quantizer)
+
+
+def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
+    quantizers = with_state(named_layers)
+    tensors, metadata = load_tensors(path, _KIND, _VERSION)
+    schemes = _schemes(path, metadata)
+    faults = [f"has no ranges for {name!r}" for name in quantizers if name not in schemes][:1]
+    for name in [name for name in schemes if name not in quantizers][:1]:
+        faults.append(f"has ranges for {name!r}, where the model keeps none")
+    if faults:
+        raise ValueError(f"{path} does not fit the model: it {', and '.join(faults)}")
+    with all_or_nothing(quantizers.values()):
+        for name, quantizer in quantizers.items():
+            with naming(f"load {path} into", name):
+                _load_layer(name, quantizer, schemes[name], tensors)
+        if tensors:
+            raise ValueError(f"{path} is damaged: {min(tensors)!r} belongs to no layer")

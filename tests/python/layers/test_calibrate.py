@@ -1,0 +1,344 @@
+"""calibrate: the ranges that it sets, how training goes on from them, and what it leaves alone."""
+
+import signal
+from collections import UserDict
+
+import fakequant as fq
+import fakequant.paddle as fqp
+import fakequant.torch as fqt
+import numpy as np
+import paddle
+import pytest
+import reference
+import torch
+from layers.frameworks import (
+    PADDLE,
+    TORCH,
+    each_framework,
+    images,
+    network,
+    normal,
+    state_of,
+    with_quanters,
+)
+from paddle.quantization import PTQ, QAT
+from support import assert_same_bits
+
+OBSERVERS = ["moving_average", "running_max", "window", "learned"]
+
+
+def calibrated(f, layer, *batches, **options):
+    return f.q.calibrate(layer, [f.tensor(each) for each in batches], progress=False, **options)
+
+
+def range_of(f, layer):
+    return f.array(layer.range).tolist()
+
+
+def outliers(key):
+    return np.random.default_rng(key).standard_t(3, (20000, 3)).astype(np.float32) * [1, 10, 100]
+
+
+@each_framework
+@pytest.mark.parametrize("observer", OBSERVERS)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "int4:arithmetic=divide",
+        "uint4",
+        "float8_e4m3fn:axis=1,arithmetic=divide",
+        "uint4:axis=0,symmetric=false",
+        "int4:block=4",
+    ],
+)
+def test_abs_max_is_that_of_all_the_batches(f, scheme, observer):
+    batches = np.stack([normal(3, 6, key=key) for key in range(3)])
+    layer = f.q.FakeQuantize(scheme, observer, window_size=2)
+    layer(f.tensor(100 * batches[0]))
+    calibrated(f, layer, *batches).eval()
+    # One tensor with the batches' extremes, whose own scales the reference computes.
+    high, low = batches.max(0), batches.min(0)
+    if "symmetric" in scheme:
+        found = reference.simulate(np.hstack([high, low]), scheme)
+    else:
+        found = reference.simulate(high if "uint" in scheme else np.maximum(high, -low), scheme)
+    x = 2 * normal(3, 6, key=9)
+    expected = reference.fake_quantize(x, scheme, scale=found.scale, zero_point=found.zero_point)
+    assert_same_bits(f.array(layer(f.tensor(x))), expected)
+
+
+@each_framework
+def test_percentile_against_numpy(f):
+    batches = [outliers(key) for key in range(3)]
+    layer = f.q.FakeQuantize("int8:axis=1")
+    calibrated(f, layer, *batches, method="percentile", percentile=99)
+    expected = np.percentile(np.abs(np.vstack(batches)), 99, axis=0, method="inverted_cdf")
+    np.testing.assert_allclose(f.array(layer.range), expected, rtol=0.01)
+
+
+@each_framework
+@pytest.mark.parametrize(
+    ("scheme", "method"),
+    [
+        ("int4:axis=1,arithmetic=divide", "mse"),
+        ("int8:arithmetic=divide", "kl"),
+        ("uint4", "kl"),
+        ("uint4:axis=1,symmetric=false", "mse"),
+        ("int8:symmetric=false", "percentile"),
+        ("nvfp4", "percentile"),
+        ("nvfp4", "abs_max"),
+    ],
+)
+def test_a_layer_rounds_with_the_calibrators_scales(f, scheme, method):
+    batches = [outliers(key).astype(np.float32) for key in range(2)]
+    layer = f.q.FakeQuantize(scheme, "moving_average")
+    calibrated(f, layer, *batches, method=method).eval()
+    calibrator = fq.Calibrator(scheme, method)
+    for batch in batches:
+        calibrator.update(batch)
+    result = calibrator.result()
+    given = {name: getattr(result, name) for name in ("scale", "zero_point", "tensor_scale")}
+    expected = reference.fake_quantize(batches[0], scheme, **given)
+    assert_same_bits(f.array(layer(f.tensor(batches[0]))), expected)
+
+
+@each_framework
+@pytest.mark.parametrize("when", ["never", "before", "after"])
+@pytest.mark.parametrize(
+    ("observer", "expected"),
+    [
+        ("moving_average", [9.1, 8.29]),
+        ("running_max", [10, 10]),
+        ("window", [10, 1]),
+        ("learned", [10, 10]),
+    ],
+)
+def test_training_goes_on_from_the_range(f, observer, expected, when):
+    model = f.q.prepare(f.nn.Linear(1, 1), activation="int8", observer=observer, window_size=2)
+    optimizer = f.sgd(model.parameters())
+    if when == "before":
+        f.q.update_on_step(model, optimizer)
+    model(f.tensor([[500]]))
+    calibrated(f, model, [[-10]], [[3]])
+    if when == "after":
+        f.q.update_on_step(model, optimizer)
+    for each in expected:
+        model(f.tensor([[1]])).sum().backward()
+        optimizer.step()
+        assert range_of(f, model.input_quantizer) == pytest.approx([each])
+
+
+@each_framework
+def test_a_learned_range_that_calibration_sized_is_trained(f):
+    layer = f.q.FakeQuantize("int4:axis=1", "learned")
+    optimizer = f.sgd(layer.parameters(), 0.5)
+    calibrated(f, layer, [[7, 0]])
+    layer(f.tensor([[100, 14]])).sum().backward()
+    optimizer.step()
+    # A clipped value is the range itself. The channel of zeros has started from 14.
+    assert range_of(f, layer) == pytest.approx([6.5, 14])
+
+
+@each_framework
+@pytest.mark.parametrize("method", ["abs_max", "percentile"])
+def test_values_that_are_not_finite_are_skipped(f, method):
+    layer = f.q.FakeQuantize("int8:axis=1")
+    batches = [[np.inf, np.nan, 0], [2, np.nan, 0]], np.zeros((0, 3))
+    calibrated(f, layer, *batches, method=method)
+    assert range_of(f, layer) == pytest.approx([2, 0, 0], rel=0.01)
+    assert (f.array(layer.count) > 0).tolist() == [True, False, True]
+    with pytest.raises(ValueError, match="cannot calibrate the layer: it was given no finite"):
+        calibrated(f, layer, [[np.nan] * 3], method=method)
+
+
+@each_framework
+def test_the_model_runs_in_float_and_keeps_its_modes(f):
+    def build():
+        norm = torch.nn.BatchNorm2d(4) if f is TORCH else paddle.nn.BatchNorm2D(4)
+        return f.nn.Sequential(norm, f.nn.Dropout(), network(f))
+
+    plain, model = build(), f.q.prepare(build(), "int2", "int2")
+    model[2][3].eval()
+    norm = state_of(f, model[0])
+    f.q.calibrate(model, [images(f)], progress=False)
+    plain.eval()
+    hidden = plain[2][1](plain[2][0](plain[0](images(f))))
+    assert range_of(f, model[2][3].input_quantizer) == [f.array(hidden).max()]
+    assert state_of(f, model[0]) == norm
+    assert [model.training, model[0].training, model[2][3].training] == [True, True, False]
+    assert f.array(model(images(f))).tolist() != f.array(plain(images(f))).tolist()
+
+
+@each_framework
+def test_weights_have_their_own_method(f):
+    model = f.q.prepare(network(f), "int4:axis=out", "int8", weight_observer="learned")
+    magnitudes = np.abs(f.array(model[0].weight)).reshape(6, -1)
+    options = {"method": "percentile", "percentile": 50, "progress": False}
+    f.q.calibrate(model, [images(f)], **options)
+    assert range_of(f, model[0].weight_quantizer) == magnitudes.max(1).tolist()
+    f.q.calibrate(model, [images(f)], weight_method="percentile", **options)
+    median = np.percentile(magnitudes, 50, axis=1, method="inverted_cdf")
+    np.testing.assert_allclose(range_of(f, model[0].weight_quantizer), median, rtol=0.01)
+
+
+@each_framework
+def test_frozen_and_unreached_layers_stay(f):
+    model = f.nn.Sequential(*(f.q.FakeQuantize("int8") for _ in range(4)))
+    model(f.tensor([5]))
+    before = [state_of(f, layer) for layer in model]
+    model[0].frozen, model[1].enabled = True, False
+    with pytest.warns(UserWarning, match="never reached 2, 3,") as caught:
+        calibrated(f, model, [9], forward=lambda model, x: model[1](model[0](x)))
+    assert caught[0].filename == __file__
+    assert [state_of(f, layer) == before[i] for i, layer in enumerate(model)] == [1, 0, 1, 1]
+    assert range_of(f, model[1]) == [9]
+    assert not model[1].enabled
+
+
+@each_framework
+def test_a_shared_layer_hears_every_call(f):
+    layer = f.q.FakeQuantize("int8")
+    calibrated(f, f.nn.Sequential(layer, f.nn.ReLU(), layer), [-4, 1])
+    assert range_of(f, layer) == [4]
+
+
+@each_framework
+def test_batches_as_users_have_them(f, capsys):
+    x, labels = np.array([[1.0, -3.0], [2.0, 0.0]]), np.array([70, 80])
+    tensors = [f.tensor(x), f.tensor(labels, dtype="int64")]
+    data = torch.utils.data if f is TORCH else paddle.io
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(x.astype(np.float32))
+
+    pairs = data.TensorDataset(*tensors) if f is TORCH else data.TensorDataset(tensors)
+    loader, stream = data.DataLoader(pairs), data.DataLoader(Stream())
+    kinds = [x], [x[::-1]], [(x, labels)], [UserDict(input=x)], iter(tensors[:1]), loader, stream
+    for batches in kinds:
+        model = f.q.prepare(f.nn.Linear(2, 1), activation="int8")
+        assert f.q.calibrate(model, batches, progress=False) is model
+        assert range_of(f, model.input_quantizer) == [3]
+    assert not capsys.readouterr().err
+    f.q.calibrate(model, loader)
+    assert "2/2" in capsys.readouterr().err
+
+
+@each_framework
+@pytest.mark.parametrize(
+    ("schemes", "options", "error", "message"),
+    [
+        ((None, "int8"), {"method": "median"}, ValueError, "method.*median"),
+        ((None, "int8"), {"weight_method": "max"}, ValueError, "weight_method.*max"),
+        ((None, "int8"), {"method": "percentile", "percentile": 101}, ValueError, "percentile"),
+        ((None, "int8"), {"percentile": 99}, ValueError, "percentile"),
+        ((None, "int8"), {"batches": []}, ValueError, "batches is empty"),
+        ((None, "int8"), {"batches": normal(2, 4, 5, 5)}, TypeError, r"such as \[x\]"),
+        ((None, "int8"), {"batches": ["text"]}, TypeError, "got str.*forward="),
+        ((None, "int8"), {"forward": 3}, TypeError, "forward must be"),
+        ((None, "int8"), {"forward": lambda *_: None}, ValueError, "reached no layer"),
+        ((None, "float8_e5m2"), {"method": "kl"}, ValueError, r"0\.input_quantizer: .*kl"),
+        (("int8", "mxfp4"), {}, ValueError, "every quantizer is dynamic"),
+    ],
+)
+def test_refusals(f, schemes, options, error, message):
+    model = f.q.prepare(network(f), *schemes)
+    before = state_of(f, model)
+    with pytest.raises(error, match=message):
+        f.q.calibrate(model, **{"batches": [images(f)], "progress": False, **options})
+    assert state_of(f, model) == before
+
+
+@each_framework
+def test_a_plain_or_frozen_model_is_refused(f):
+    with pytest.raises(ValueError, match="call prepare first"):
+        f.q.calibrate(network(f), [images(f)])
+    layer = f.q.FakeQuantize("int8")
+    layer.frozen = True
+    with pytest.raises(ValueError, match="every range is frozen"):
+        calibrated(f, layer, [1])
+
+
+def control_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def exhaust_memory():
+    np.empty(2**60, np.uint8)
+
+
+def three_kinds(f):
+    """A trained range, a learned one with no size yet, and an update that awaits its step."""
+    f.seed(0)
+    layers = f.q.FakeQuantize("int8", "window"), f.q.FakeQuantize("int8:axis=1", "learned")
+    model = f.nn.Sequential(*layers, f.q.prepare(f.nn.Linear(2, 1), activation="int8"))
+    model[0](f.tensor([[3, 4]]))
+    optimizer = f.sgd(model.parameters())
+    f.q.update_on_step(model, optimizer)
+    model[2](f.tensor([[20, 0]]))
+    return model, optimizer
+
+
+@each_framework
+@pytest.mark.parametrize("moment", ["batches", "storing"])
+@pytest.mark.parametrize(
+    ("fail", "error"), [(control_c, KeyboardInterrupt), (exhaust_memory, MemoryError)]
+)
+def test_a_failure_leaves_the_model_as_it_was(f, fail, error, moment, monkeypatch):
+    (model, optimizer), (twin, twins_optimizer) = three_kinds(f), three_kinds(f)
+
+    def batches():
+        yield f.tensor([[50, 60]])
+        if moment == "batches":
+            fail()
+
+    if moment == "storing":
+        ranges = "fakequant._layers.calibrate.start_from"
+        store = fq._layers.calibrate.start_from
+        monkeypatch.setattr(ranges, lambda q, r: store(q, r) if q in model else fail())
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            f.q.calibrate(model, batches(), "mse", progress=False)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert state_of(f, model) == state_of(f, twin)
+    x = f.tensor([[1.1, 2.3]])
+    assert_same_bits(f.array(model(x)), f.array(twin(x)))
+    optimizer.step()
+    twins_optimizer.step()
+    assert state_of(f, model) == state_of(f, twin)
+    assert range_of(f, model[2].input_quantizer) == [20]
+
+
+@pytest.mark.parametrize(("factory", "method"), [(fqp.Quanter, QAT), (fqp.Observer, PTQ)])
+def test_paddles_quanters_and_observers(factory, method, recwarn):
+    model = with_quanters(factory, method)
+    before = state_of(PADDLE, model)
+    with pytest.raises(TypeError, match="a batch must be"):
+        fqp.calibrate(model, [images(PADDLE), None], progress=False)
+    assert state_of(PADDLE, model) == before
+
+    fqp.calibrate(model, [images(PADDLE)], "percentile", percentile=90, progress=False)
+    assert not [each for each in recwarn if "never reached" in str(each.message)]
+    magnitudes = np.abs(images(PADDLE).numpy()).swapaxes(0, 1).reshape(4, -1)
+    expected = np.percentile(magnitudes, 90, axis=1, method="inverted_cdf")
+    np.testing.assert_allclose(model[0].activation_quanter.scales(), expected, rtol=0.01)
+
+
+def test_a_compiled_model_is_calibrated_and_then_uses_the_range():
+    layer = fqt.FakeQuantize("int8")
+    compiled = torch.compile(layer.eval(), backend="eager", fullgraph=True)
+    assert compiled(TORCH.tensor([254])).tolist() == [254]
+    with torch.inference_mode():
+        calibrated(TORCH, compiled, [127], method="percentile", percentile=100)
+    assert compiled(TORCH.tensor([254])).tolist() == [127]
+
+
+def test_a_static_model_is_calibrated_and_then_uses_the_range():
+    model = paddle.nn.Sequential(fqp.FakeQuantize("int8"))
+    model.eval()
+    static = paddle.jit.to_static(model, full_graph=True)
+    assert static(PADDLE.tensor([254])).tolist() == pytest.approx([254])
+    calibrated(PADDLE, static, [127])
+    assert static(PADDLE.tensor([254])).tolist() == pytest.approx([127])

@@ -1,0 +1,121 @@
+"""Files from version 0.1.0, which every later version must open. Never write them again.
+
+They hold `build`'s layers after each has had two training calls, on [[4, -1], [-2, 0.5]] and on
+[[1, 0.5], [0, -3]]. The linear layers' weight is WEIGHT, and their bias 0.
+"""
+
+from pathlib import Path
+
+import fakequant.paddle as fqp
+import numpy as np
+import paddle
+import pytest
+import reference
+import torch
+from layers.frameworks import PADDLE, TORCH, each_framework
+from paddle.quantization import QAT, QuantConfig
+from paddle_plugin.helpers import assert_same, every_operator
+
+FIXTURES = Path(__file__).parent / "fixtures"
+WEIGHT = np.float32([[0.875, 0.3], [0.3, -1.75]])
+X = np.float32([[0.3, -0.7], [5, 2.2], [-1.3, -9], [2.9, 0.4]])
+
+
+def build(f, quanters=False):
+    quantizer, nn, prepare = f.q.FakeQuantize, f.nn, f.q.prepare
+    options = {"observer": "running_max", "weight_observer": "learned"}
+    layers = [
+        quantizer("int8"),
+        quantizer("int4:axis=1", "window", window_size=3),
+        quantizer("uint4:axis=1,symmetric=false", "running_max"),
+        quantizer("float8_e4m3fn:axis=1", "learned"),
+        quantizer("nvfp4", "running_max"),
+        prepare(nn.Sequential(nn.Identity()), outputs={"0": "uint8"}, **options),
+        prepare(nn.Linear(2, 2), "int4:axis=out", "int8:axis=in", **options),
+    ]
+    if quanters:
+        config = QuantConfig(None, None)
+        activation, weight = (
+            fqp.Quanter("int8:axis=in", "running_max"),
+            fqp.Quanter("int4:axis=out"),
+        )
+        config.add_type_config(nn.Linear, activation, weight)
+        layers.append(QAT(config).quantize(nn.Sequential(nn.Linear(2, 2))))
+    return nn.Sequential(*layers)
+
+
+def expected(average=(0.9 * 4 + 3) / 1.9, window=(4, 3)):
+    """What each layer makes of X in evaluation, by ranges that were worked out by hand."""
+    rounded = reference.fake_quantize
+    both_ends = reference.simulate(np.float32([[4, 0.5], [-2, -3]]), "uint4:axis=1,symmetric=false")
+    linear = rounded(X, "int8:axis=1", range=[4, 3]) @ rounded(WEIGHT, "int4:axis=1")
+    return [
+        rounded(X, "int8", range=average),
+        rounded(X, "int4:axis=1", range=window),
+        rounded(
+            X,
+            "uint4:axis=1,symmetric=false",
+            scale=both_ends.scale,
+            zero_point=both_ends.zero_point,
+        ),
+        rounded(X, "float8_e4m3fn:axis=1", range=[4, 1]),
+        rounded(X, "nvfp4", tensor_scale=4 / (6 * 448)),
+        rounded(X, "uint8", range=4),
+        linear,
+        linear,
+    ]
+
+
+def outputs(f, model):
+    model.eval()
+    return [f.array(layer(f.tensor(X))) for layer in model]
+
+
+def assert_close(actual, wanted):
+    # Far less than a step of any grid here, and more than the arithmetics differ by.
+    np.testing.assert_allclose(actual, wanted[: len(actual)], rtol=1e-5, atol=1e-6)
+
+
+@each_framework
+def test_a_checkpoint_evaluates_and_resumes(f):
+    model = build(f, quanters=f is PADDLE)
+    if f is TORCH:
+        model.load_state_dict(torch.load(FIXTURES / "checkpoint.pt", weights_only=True))
+    else:
+        assert model.set_state_dict(paddle.load(str(FIXTURES / "checkpoint.pdparams"))) == ([], [])
+    assert_close(outputs(f, model), expected())
+
+    model.train()
+    for layer in [*model, *model]:
+        layer(f.tensor([[0.5, 0.5]]))
+    average = np.average([4, 3, 0.5, 0.5], weights=[0.729, 0.81, 0.9, 1])
+    assert_close(outputs(f, model), expected(average, window=(1, 3)))
+
+
+@each_framework
+def test_the_calibration_file(f):
+    model = f.q.load_calibration(build(f), FIXTURES / "calibration.safetensors")
+    f.assign(model[6].weight, WEIGHT)
+    f.assign(model[6].bias, [0, 0])
+    assert_close(outputs(f, model), expected())
+
+
+@pytest.fixture(scope="module")
+def saved_outputs():
+    return paddle.jit.load(str(FIXTURES / "paddle_model"))(PADDLE.tensor(X))
+
+
+def test_the_saved_paddle_models_layers_and_functions(saved_outputs):
+    """After the layers come cast, fake_quantize, and dequantize of quantize."""
+    functions = [
+        reference.cast(X, "float8_e5m2", rounding="toward_zero"),
+        reference.fake_quantize(X, "mxfp4"),
+        reference.fake_quantize(X, "int4:axis=0,symmetric=false"),
+    ]
+    assert_close([each.numpy() for each in saved_outputs[:11]], expected() + functions)
+
+
+def test_the_saved_paddle_models_named_operators(saved_outputs):
+    """Today's eager operators are held to Paddle's own kernels in paddle_plugin/test_bits.py."""
+    eager = [each for results in every_operator(PADDLE.tensor(X)).values() for each in results]
+    assert_same(saved_outputs[11:], eager)
