@@ -60,8 +60,8 @@ def _take(tensors: dict[str, Array], key: str, dtype: type, rank: int) -> Array:
 
 def _load_layer(name: str, quantizer: Quantizer, scheme: str, tensors: dict[str, Array]) -> None:
     wanted = quantizer._settings.scheme
-    if as_scheme(scheme) != wanted:
-        raise ValueError(f"its scheme is '{wanted}', and the file's is '{scheme}'")
+    if not scheme.isascii() or as_scheme(scheme) != wanted:
+        raise ValueError(f"its scheme is '{wanted}', and the file's is {scheme!a}")
     if _key(name, "role") in tensors:
         quantizer._take_role(_take(tensors, _key(name, "role"), np.int64, 1))
     seen = _take(tensors, _key(name, "seen"), np.bool_, 1)
