@@ -102,7 +102,7 @@ def _check_label(path: PathLike, metadata: Mapping[str, str], kind: str, version
         raise ValueError(f"{path} is a safetensors file, but not a fakequant {kind} file")
     if metadata[_KIND] != kind:
         raise ValueError(f"{path} is a fakequant {metadata[_KIND]!r} file, not a {kind!r} file")
-    if metadata.get(_VERSION) not in map(str, range(1, version + 1)):
+    if metadata.get(_VERSION) not in [str(each + 1) for each in range(version)]:
         raise ValueError(
             f"{path} has version {metadata.get(_VERSION)!r}, and this fakequant reads {kind} files "
             f"up to version {version}. A newer file needs a newer fakequant."
