@@ -47,6 +47,7 @@ nb::dict FloatInfoFields(const Format& format) {
 void BindFormat(nb::module_& module) {
   nb::class_<Format>(module, "Format")
       .def_static("parse", &Format::Parse)
+      .def_static("names", &Format::Names)
       .def_static("integer", &Format::Int)
       .def_static("floating",
                   [](int exponent_bits, int mantissa_bits, std::optional<int> bias,
@@ -132,4 +133,5 @@ NB_MODULE(_core, module) {            // NOLINT(performance-unnecessary-value-pa
   BindSettings(module);
   BindOperators(module);
   BindCalibration(module);
+  BindMeasures(module);
 }

@@ -8,5 +8,7 @@ namespace fakequant::python {
 void BindOperators(nanobind::module_& module);
 
 void BindCalibration(nanobind::module_& module);
+// Adds measure_error and count_on_grid.
+void BindMeasures(nanobind::module_& module);
 
 }  // namespace fakequant::python

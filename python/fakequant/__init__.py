@@ -2,6 +2,8 @@
 
 from importlib.metadata import version as _version
 
+from ._analysis.result import Analysis
+from ._analysis.tensors import analyze
 from ._calibrator import Calibrated, Calibrator
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
 from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
@@ -11,6 +13,7 @@ from ._settings import backend_info, get_num_threads, set_num_threads
 __version__ = _version("fakequant")
 
 __all__ = [
+    "Analysis",
     "Calibrated",
     "Calibrator",
     "FloatFormat",
@@ -18,6 +21,7 @@ __all__ = [
     "IntFormat",
     "Quantized",
     "Scheme",
+    "analyze",
     "backend_info",
     "cast",
     "dequantize",

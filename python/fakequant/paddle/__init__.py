@@ -1,5 +1,7 @@
 """fakequant for PaddlePaddle. Importing this registers its operators."""
 
+from .._layers.analyze import Activations as _Activations
+
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
 from . import _adapter, ops  # noqa: F401
 from ._accelerate import accelerate
@@ -9,6 +11,7 @@ from ._layers import FakeQuantize
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
+analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
 unprepare = _MODELS.unprepare
 summary = _MODELS.summary
@@ -23,6 +26,7 @@ __all__ = [
     "Observer",
     "Quanter",
     "accelerate",
+    "analyze",
     "calibrate",
     "convert",
     "enable_quantization",

@@ -1,11 +1,14 @@
 """fakequant for PyTorch: layers for quantization-aware training."""
 
+from .._layers.analyze import Activations as _Activations
+
 # The adapter is imported now so that torch.compile finds fakequant's operators.
 from . import _adapter  # noqa: F401
 from ._layers import FakeQuantize
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
+analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
 unprepare = _MODELS.unprepare
 summary = _MODELS.summary
@@ -17,6 +20,7 @@ load_calibration = _MODELS.load_calibration
 
 __all__ = [
     "FakeQuantize",
+    "analyze",
     "calibrate",
     "enable_quantization",
     "freeze_observers",

@@ -1,0 +1,1 @@
+"""What schemes do to tensors: the measures, and their table and page."""

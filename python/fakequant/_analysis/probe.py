@@ -1,0 +1,107 @@
+"""Measures one tensor, or one layer's input over many batches, under several schemes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _core
+from .._adapters import FLOAT_DTYPES
+from .._formats import finfo
+from .._numpy_adapter import ADAPTER
+from .._scheme import Scheme, SchemeLike, as_scheme
+from .entries import Entry
+from .grid import count_on_grid
+
+
+def labelled(schemes: SchemeLike | Iterable[SchemeLike]) -> dict[str, Scheme]:
+    """Each distinct scheme, by its text."""
+    several = isinstance(schemes, Iterable) and not isinstance(schemes, str)
+    parsed = [as_scheme(each) for each in (schemes if several else [schemes])]  # type: ignore[union-attr, list-item]
+    if not parsed:
+        raise ValueError("schemes must hold at least one scheme, got none")
+    return {str(each): each for each in parsed}
+
+
+class Sums(NamedTuple):
+    # The natural logarithms of the sums of squares, which a float may not hold.
+    log_signal: float = -math.inf
+    log_noise: float = -math.inf
+    finite: int = 0
+    clipped: int = 0
+    flushed: int = 0
+    values: int = 0
+    bits: int = 0
+
+    def plus(self, other: "Sums") -> "Sums":
+        signal, noise = np.logaddexp(self[:2], other[:2]).tolist()
+        return Sums(signal, noise, *map(sum, zip(self[2:], other[2:], strict=True)))
+
+    def snr_db(self) -> float:
+        if self.log_noise == -math.inf:
+            return math.inf
+        return 10 * (self.log_signal - self.log_noise) / math.log(10)
+
+
+def _stored_bits(scheme: Scheme, shape: tuple[int, ...]) -> int:
+    code = scheme._native.format.bits
+    per_group = finfo(scheme.scale_format).bits + (0 if scheme.symmetric else code)
+    tensor_scale = 32 if scheme.scale_format == "float8_e4m3fn" else 0
+    groups = math.prod(scheme._native.scale_shape(shape))
+    return math.prod(shape) * code + groups * per_group + tensor_scale
+
+
+def values_of(entry: Entry) -> np.ndarray:
+    """As the kernels take them."""
+    x = entry.load()
+    dense: np.ndarray = ADAPTER.dense(x if entry.dtype in FLOAT_DTYPES else x.astype(np.float32))
+    return dense
+
+
+class Probe:
+    def __init__(self, name: str, schemes: Mapping[str, Scheme]) -> None:
+        self.name, self.schemes = name, schemes
+        self.shape: tuple[int, ...] = ()
+        self.dtype = ""
+        # Why there are no sums, where a scheme has none and was not refused.
+        self.reason = "not called"
+        # Each by the scheme's label.
+        self.sums: dict[str, Sums] = {}
+        self.refusals: dict[str, str] = {}
+        self.histograms: dict[str, np.ndarray] = {}
+
+    def measure(self, entry: Entry) -> np.ndarray | None:
+        """Adds to the sums, and returns the values unless they were skipped."""
+        if reason := entry.reason_to_skip():
+            self.reason = reason
+            return None
+        self.shape, self.dtype = entry.shape, entry.dtype
+        x = values_of(entry)
+        scratch = ADAPTER.lend(np.empty_like(x))
+        for label, scheme in self.schemes.items():
+            if label in self.refusals:
+                continue
+            try:
+                bits = _stored_bits(scheme, x.shape)
+            except ValueError as error:
+                self.refusals[label] = str(error)
+                self.sums.pop(label, None)
+                continue
+            sums = Sums(
+                *_core.measure_error(ADAPTER.lend(x), scheme._native, scratch), x.size, bits
+            )
+            if not sums.finite:
+                self.reason = "no finite value"
+                return None
+            self.sums[label] = self.sums.get(label, Sums()).plus(sums)
+        return x
+
+    def count(self, x: np.ndarray) -> None:
+        """Adds values that were measured to the histograms."""
+        for label, sums in self.sums.items():
+            counts = count_on_grid(x, self.schemes[label], sums.finite == sums.values)
+            self.histograms[label] = self.histograms.get(label, 0) + counts
+
+    def least_snr_db(self) -> float:
+        return min((each.snr_db() for each in self.sums.values()), default=math.inf)

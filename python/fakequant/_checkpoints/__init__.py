@@ -1,0 +1,1 @@
+"""Reads the tensors of the files that models are saved in."""

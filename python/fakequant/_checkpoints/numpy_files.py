@@ -1,0 +1,49 @@
+"""`.npy` and `.npz`."""
+
+import functools
+import io
+import math
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .._analysis.entries import Entry
+from .limits import Refusal
+
+# NumPy refuses a header of over 10,000 bytes, but only after it has read all of it.
+_HEAD_BYTES = 2**14
+
+
+def _entry(name: str, open_stream: Callable[[], IO[bytes]], size: int) -> Entry:
+    with open_stream() as stream:
+        head = io.BytesIO(stream.read(_HEAD_BYTES))
+    is_first = npy.read_magic(head) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(head)
+    claimed, held = math.prod(shape) * dtype.itemsize, size - head.tell()
+    if min(shape, default=0) < 0:
+        raise Refusal(f"it is damaged: {name!r} claims the shape {shape}")
+    if claimed > held and not dtype.hasobject:
+        raise Refusal(f"it is truncated: {name!r} claims {claimed:,} bytes, and holds {held:,}")
+
+    def load() -> np.ndarray:
+        with open_stream() as stream:
+            return npy.read_array(stream, allow_pickle=False)
+
+    return Entry(name, shape, dtype.name, load)
+
+
+def read_npy(path: Path, limit: int) -> list[Entry]:
+    return [_entry(path.stem, lambda: path.open("rb"), path.stat().st_size)]
+
+
+def read_npz(path: Path, limit: int) -> list[Entry]:
+    archive = zipfile.ZipFile(path)
+    return [
+        _entry(member.filename[:-4], functools.partial(archive.open, member), member.file_size)
+        for member in archive.infolist()
+        if member.filename.endswith(".npy")
+    ]

@@ -1,0 +1,92 @@
+"""`fakequant analyze`."""
+
+import argparse
+import re
+import tempfile
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .._analysis.tensors import analyze_entries, tensor_schemes
+from .._checkpoints.files import READERS
+from .._checkpoints.limits import DEFAULT_LIMIT
+from .._checkpoints.shards import open_checkpoint
+from .._files import as_path
+
+SUMMARY = "Measure the error of each tensor of a checkpoint under each scheme."
+
+_DEFAULT_SCHEMES = ("int8", "float8_e4m3fn", "int4:block=32", "mxfp4")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b)?|b)?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 8GiB, got {text!r}")
+    number, prefix, unit = match.groups()
+    power = " kmgt".index(prefix or " ")
+    return int(Decimal(number) * (1000 if unit == "b" else 1024) ** power)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help=f"a file ({', '.join(READERS)}), the index.json of its shards, or their folder",
+    )
+    parser.add_argument(
+        "--scheme",
+        action="append",
+        help="such as int8:axis=0, int4:block=32 or nvfp4; repeat it to compare several "
+        f"(default: {', '.join(_DEFAULT_SCHEMES)})",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="PATTERN",
+        help="only the tensors whose names match, such as '*.weight'; may be repeated",
+    )
+    parser.add_argument(
+        "--max-tensor-size",
+        type=_size,
+        default=DEFAULT_LIMIT,
+        metavar="SIZE",
+        help=f"refuse a file that holds a larger tensor (default: {DEFAULT_LIMIT // 2**30}GiB)",
+    )
+    parser.add_argument("--report", metavar="PAGE", help="also write a self-contained HTML page")
+
+
+def _check_report(report: Path) -> None:
+    """So that no work is done for a page that cannot be saved."""
+    if report.suffix.lower() in READERS:
+        raise ValueError(f"cannot write {report}: that is a checkpoint's name, not a page's")
+    if report.exists() and not report.is_file():
+        raise ValueError(f"cannot write {report}: it is a folder or a device, not a file")
+    try:
+        tempfile.TemporaryFile(dir=report.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write {report}: {error.strerror}") from None
+
+
+def run(arguments: argparse.Namespace) -> str:
+    schemes = tensor_schemes(arguments.scheme or _DEFAULT_SCHEMES)
+    model = as_path(arguments.model)
+    report = None if arguments.report is None else as_path(arguments.report)
+    if report:
+        _check_report(report)
+    files, entries = open_checkpoint(model, arguments.max_tensor_size)
+    if report and report.exists() and any(map(report.samefile, files)):
+        raise ValueError(f"cannot write {report}: it is part of the checkpoint")
+
+    patterns = arguments.only or ["*"]
+    for pattern in patterns:
+        if not any(fnmatchcase(entry.name, pattern) for entry in entries):
+            raise ValueError(f"--only {pattern!r} matches no name, such as {entries[0].name!r}")
+    chosen = [entry for entry in entries if any(fnmatchcase(entry.name, p) for p in patterns)]
+    # Shown only on a terminal.
+    with tqdm(chosen, unit="tensor", disable=None, delay=1, leave=False) as bar:
+        analysis = analyze_entries(bar, schemes, histograms=report is not None)
+    if report:
+        analysis.save_report(report, title=model.absolute().name)
+    return analysis.to_json() if arguments.json else str(analysis)

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+from fakequant._cli.main import main
+
+
+class Command:
+    """The command line, run in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, *arguments):
+        self._capsys.readouterr()
+        return main([str(each) for each in arguments]), *self._capsys.readouterr()
+
+    def output(self, *arguments):
+        status, out, err = self.run(*arguments)
+        assert (status, err) == (0, "")
+        return out
+
+    def json(self, *arguments):
+        return json.loads(self.output(*arguments, "--json"), parse_constant=pytest.fail)
+
+    def refusal(self, *arguments):
+        status, out, err = self.run(*arguments)
+        assert (status, out) == (1, "")
+        assert err.startswith("fakequant: ") and err.endswith("\n") and err[:-1].isprintable()
+        return err
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
