@@ -1,7 +1,6 @@
 #include "core/text.h"
 
 #include <algorithm>
-#include <cctype>
 #include <numeric>
 
 namespace fakequant::internal {
@@ -19,6 +18,19 @@ size_t EditDistance(std::string_view a, std::string_view b) {
     }
   }
   return row.back();
+}
+
+bool IsPrintable(unsigned char letter) { return letter >= ' ' && letter <= '~'; }
+
+// Shows the bytes that would be invisible in a message, or would end it.
+std::string Escaped(std::string_view text) {
+  constexpr char kDigits[] = "0123456789abcdef";
+  std::string result;
+  for (const unsigned char letter : text) {
+    result += IsPrintable(letter) ? Concat(letter)
+                                  : Concat("\\x", kDigits[letter / 16], kDigits[letter % 16]);
+  }
+  return result;
 }
 
 }  // namespace
@@ -42,9 +54,13 @@ std::string Normalize(std::string_view text) {
   if (text.size() > kLongestText) {
     Fail("a name or scheme has at most ", kLongestText, " characters, got ", text.size());
   }
+  // Not <cctype>, whose answers depend on the locale.
   std::string result;
-  for (const unsigned char letter : text) {
-    if (std::isspace(letter) == 0) result += static_cast<char>(std::tolower(letter));
+  for (const char letter : text) {
+    if (letter == ' ' || (letter >= '\t' && letter <= '\r')) continue;
+    if (!IsPrintable(letter))
+      Fail("a name or scheme is printable ASCII, got '", Escaped(text), "'");
+    result += letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
   }
   return result;
 }

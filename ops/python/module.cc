@@ -4,9 +4,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/float_environment.h"
 #include "core/names.h"
 #include "fakequant/fakequant.h"
 #include "kernels/general.h"
@@ -22,6 +22,12 @@ template <typename Enum>
 std::optional<std::string> OptionalName(std::optional<Enum> value) {
   if (!value) return std::nullopt;
   return NameOf(*value);
+}
+
+// nanobind would refuse a lone surrogate as the wrong type, with no word of the cause.
+std::string Utf8(const nb::str& text) {
+  const auto bytes = nb::cast<nb::bytes>(text.attr("encode")("utf-8", "surrogatepass"));
+  return {bytes.c_str(), bytes.size()};
 }
 
 nb::dict FloatInfoFields(const Format& format) {
@@ -46,14 +52,14 @@ nb::dict FloatInfoFields(const Format& format) {
 
 void BindFormat(nb::module_& module) {
   nb::class_<Format>(module, "Format")
-      .def_static("parse", &Format::Parse)
       .def_static("names", &Format::Names)
+      .def_static("parse", [](const nb::str& text) { return Format::Parse(Utf8(text)); })
       .def_static("integer", &Format::Int)
       .def_static("floating",
                   [](int exponent_bits, int mantissa_bits, std::optional<int> bias,
-                     std::string_view specials) {
+                     const nb::str& specials) {
                     return Format::Float(exponent_bits, mantissa_bits, bias,
-                                         ParseSpecials(specials));
+                                         ParseSpecials(Utf8(specials)));
                   })
       .def_prop_ro("name", &Format::name)
       .def_prop_ro("is_integer", &Format::is_integer)
@@ -69,7 +75,8 @@ void BindFormat(nb::module_& module) {
       .def_prop_ro("code_dtype",
                    [](const Format& self) { return kernels::Name(kernels::CodeDType(self)); })
       .def("float_info", &FloatInfoFields);
-  module.def("rounding_name", [](std::string_view text) { return NameOf(ParseRounding(text)); });
+  module.def("rounding_name",
+             [](const nb::str& text) { return NameOf(ParseRounding(Utf8(text))); });
   module.def("solve_uniform", [](double low, double high, const Format& format) {
     const UniformGrid grid = SolveUniform(low, high, format);
     return std::make_pair(grid.scale, grid.zero_point);
@@ -83,7 +90,7 @@ nb::object AxisOf(const Scheme& scheme) {
 
 void BindScheme(nb::module_& module) {
   nb::class_<Scheme>(module, "Scheme")
-      .def_static("parse", &Scheme::Parse)
+      .def_static("parse", [](const nb::str& text) { return Scheme::Parse(Utf8(text)); })
       .def_prop_ro("text", &Scheme::ToString)
       .def_ro("format", &Scheme::format)
       .def_prop_ro("axis", &AxisOf)
@@ -104,6 +111,10 @@ std::pair<bool, int> Status() {
 }
 
 void BindSettings(nb::module_& module) {
+  module.def("in_default_float_environment", [](nb::handle function, const nb::args& arguments) {
+    const internal::DefaultFloatEnvironment environment;
+    return function(*arguments);
+  });
   module.def("set_num_threads", &SetNumThreads);
   module.def("get_num_threads", &GetNumThreads);
   module.def("isa", [] { return CPUContext().isa(); });
