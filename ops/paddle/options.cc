@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/float_environment.h"
 #include "core/text.h"
 
 namespace fakequant::plugin {
@@ -101,6 +102,8 @@ const std::unordered_map<std::string_view, Setter>& Setters() {
 }
 
 Options Parse(std::string_view text) {
+  // from_chars follows the rounding mode.
+  const internal::DefaultFloatEnvironment environment;
   Options options;
   for (const std::string_view item : Split(text, ';')) {
     const size_t equals = item.find('=');

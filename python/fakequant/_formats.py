@@ -143,6 +143,6 @@ def finfo(format: FormatLike) -> FormatInfo:
 
 def solve_uniform(low: float, high: float, format: FormatLike) -> tuple[float, int]:
     """The smallest step whose grid covers [low, high] and holds 0 exactly, and its zero point."""
-    return _core.solve_uniform(
-        _checks.real("low", low), _checks.real("high", high), native_format(format)
-    )
+    low = _core.in_default_float_environment(_checks.real, "low", low)
+    high = _core.in_default_float_environment(_checks.real, "high", high)
+    return _core.solve_uniform(low, high, native_format(format))

@@ -3,6 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,21 +75,25 @@ def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: An
     """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
     wide = scale_dtype(dtype)
     scale, range, zero_point, tensor_scale = values
+    traced = getattr(adapter, "is_traced", False)
+    convert = adapter.as_scales
+    if not traced:
+        convert = partial(_core.in_default_float_environment, convert)
     if scale is not None:
-        scale = adapter.as_scales("scale", scale, wide, x)
+        scale = convert("scale", scale, wide, x)
     if range is not None:
-        range = adapter.as_scales("range", range, wide, x)
+        range = convert("range", range, wide, x)
     if zero_point is not None:
         # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
         learned = getattr(zero_point, "requires_grad", False)
-        zero_point = adapter.as_scales("zero_point", zero_point, wide, x)
+        zero_point = convert("zero_point", zero_point, wide, x)
         if learned:
             # A cast rounds and clamps, and passes the gradient straight through.
             zero_point = cast(zero_point, scheme._format_name)
     if tensor_scale is not None:
-        tensor_scale = adapter.as_scales("tensor_scale", tensor_scale, wide, x)
+        tensor_scale = convert("tensor_scale", tensor_scale, wide, x)
     given = Scales(scale, range, zero_point, tensor_scale)
-    if getattr(adapter, "is_traced", False):
+    if traced:
         return given
     return shaped(adapter.broadcast, x, scheme, given)
 
