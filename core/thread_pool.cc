@@ -11,6 +11,7 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 
@@ -113,14 +114,20 @@ int GetNumThreads() {
 }
 
 void internal::ParallelFor(int64_t count, int64_t most_threads,
-                           const std::function<void(int64_t)>& task) {
+                           const std::function<void(int64_t)>& task, void (*prepare)()) {
+  prepare();
   const int64_t threads = std::min({count, most_threads, int64_t{GetNumThreads()}});
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
   }
   const auto progress = std::make_shared<Progress>();
-  const auto work = [progress, count, task = &task] {
+  const auto work = [progress, count, task = &task, prepare] {
+    try {
+      prepare();
+    } catch (const std::bad_alloc&) {
+      return;
+    }
     const DefaultFloatEnvironment environment;
     for (int64_t i = progress->started++; i < count; i = progress->started++) {
       try {

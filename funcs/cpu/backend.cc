@@ -29,6 +29,12 @@ Kind<W>& ThreadTables() {
   return *tables;  // NOLINT(clang-analyzer-cplusplus.NewDelete): it mistakes thread_local
 }
 
+template <typename W, template <typename> class... Others>
+void MakeTables() {
+  ThreadTables<W>();
+  (ThreadTables<W, Others>(), ...);
+}
+
 template <typename T, typename W = ScaleType<T>>
 void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statistic statistic,
             Key<ScaleType<T>>* high, Key<ScaleType<T>>* low) {
@@ -37,7 +43,7 @@ void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statist
   std::fill_n(high, tiling.groups, 0);
   if (statistic.two_sided) std::fill_n(low, tiling.groups, 0);
   std::mutex mutex;
-  schedule.ForEachPanel(/*backward=*/false, [&](const Panel& panel) {
+  schedule.ForEachPanel(/*backward=*/false, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
     kernels.reduce(x, nullptr, panel, statistic, tables);
     std::unique_lock<std::mutex> lock(mutex, std::defer_lock);
@@ -66,7 +72,7 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   if (two_passes) Reduce<T>(context, x, job.tiling, plan.statistic, high, low);
 
   const T* const out = job.recipe.path.output == Output::kCode ? x : static_cast<const T*>(job.out);
-  schedule.ForEachPanel(/*backward=*/two_passes, [&](const Panel& panel) {
+  schedule.ForEachPanel(/*backward=*/two_passes, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
     kernels.solve(plan, panel, two_passes ? high + panel.first_group : tables.high,
@@ -85,7 +91,8 @@ void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
   for (W* const partials : {learned.partials.scale, learned.partials.zero_point}) {
     if (partials != nullptr && order.chunks > 1) std::fill_n(partials, order.partials.size, 0);
   }
-  Schedule(tiling, order).ForEachPanel(/*backward=*/false, [&](const Panel& panel) {
+  const Schedule schedule(tiling, order);
+  schedule.ForEachPanel(/*backward=*/false, MakeTables<W, LaneTables>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
     // The steps repeat for joined rows, even in a last chunk that is too short to suggest it.
     Panel steps = panel;

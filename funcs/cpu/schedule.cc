@@ -79,11 +79,12 @@ Schedule::Schedule(const Tiling& tiling, const SumOrder& order) : Schedule(tilin
       Cut(tiling.cols, tiling.tile_cols, std::min(kLeastStrip, tiling.tile_cols * tiling.columns));
 }
 
-void Schedule::ForEachPanel(bool backward, const std::function<void(const Panel&)>& visit) const {
+void Schedule::ForEachPanel(bool backward, void (*prepare)(),
+                            const std::function<void(const Panel&)>& visit) const {
   const int64_t panels = tiling_.batches * rows_.pieces() * cols_.pieces();
   const int64_t per_task = CeilDivide(kTask, rows_.span() * cols_.span());
   const int64_t tasks = CeilDivide(panels, per_task);
-  ParallelFor(tasks, tiling_.size / kLeastPerThread, [&](int64_t task) {
+  const auto run = [&](int64_t task) {
     const int64_t first = (backward ? tasks - 1 - task : task) * per_task;
     int64_t col = first % cols_.pieces();
     int64_t row = first / cols_.pieces() % rows_.pieces();
@@ -102,7 +103,8 @@ void Schedule::ForEachPanel(bool backward, const std::function<void(const Panel&
       row = 0;
       ++batch;
     }
-  });
+  };
+  ParallelFor(tasks, tiling_.size / kLeastPerThread, run, prepare);
 }
 
 }  // namespace fakequant::internal

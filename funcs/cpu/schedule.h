@@ -19,8 +19,9 @@ class Schedule {
   bool holds_whole_groups() const { return !rows_.splits_tiles() && !cols_.splits_tiles(); }
 
   // Calls visit(panel) for each panel, from several threads. `backward` starts at the end, which
-  // is what an earlier pass left in cache.
-  void ForEachPanel(bool backward, const std::function<void(const Panel&)>& visit) const;
+  // is what an earlier pass left in cache. `prepare` is ParallelFor's.
+  void ForEachPanel(bool backward, void (*prepare)(),
+                    const std::function<void(const Panel&)>& visit) const;
 
  private:
   // Cuts one axis into pieces of `span`, each either part of one tile or several whole tiles.

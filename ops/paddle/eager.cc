@@ -99,6 +99,9 @@ PyObject* PyExecute(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
+  } catch (const common::enforce::EnforceNotMet& error) {
+    const bool exhausted = error.code() == common::ErrorCode::RESOURCE_EXHAUSTED;
+    PyErr_SetString(exhausted ? PyExc_MemoryError : PyExc_RuntimeError, error.what());
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
