@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <cfenv>
+#include <future>
 
 #include "funcs/philox.h"
 #include "tests/cpp/support/suite.h"
@@ -119,6 +121,36 @@ TEST_F(Threads, SlowAnyCountGivesTheReference) {
     }
   }
   EXPECT_TRUE(Refuses([] { SetNumThreads(0); }, "threads"));
+}
+
+TEST_F(Threads, SlowCallersShareThePool) {
+  const std::vector<const char*> schemes = {"int8", "uint4:axis=1,symmetric=false", "nvfp4",
+                                            "int4:axis=0,rounding=stochastic"};
+  // First, so that the callers also race to start the pool and to fill the tables of names.
+  std::vector<std::future<Values>> results;
+  for (int i = 0; i < 8; ++i) {
+    results.push_back(std::async(
+        std::launch::async, [&, i] { return Quantized(schemes[i % schemes.size()], 2 + i % 3); }));
+  }
+  for (const auto& result : results) result.wait();
+  for (size_t i = 0; i < schemes.size(); ++i) {
+    const Values expected = Quantized(schemes[i], 1);
+    EXPECT_BITS(results[i].get(), expected) << schemes[i];
+    EXPECT_BITS(results[i + schemes.size()].get(), expected) << schemes[i];
+  }
+}
+
+TEST_F(Threads, SlowCallersRoundingModeIsIgnoredAndKept) {
+  const Values expected = Quantized("int8:axis=0", 1);
+  std::fesetround(FE_UPWARD);
+  const Values actual = Quantized("int8:axis=0", 7);
+  EXPECT_TRUE(Refuses([&] { Quantized("int8:axis=2", 7); }, "axis"));
+  // fegetround would read only the x87 unit's mode.
+  const volatile double one = 1;
+  const volatile double sum = one + 0x1p-60;
+  std::fesetround(FE_TONEAREST);
+  EXPECT_GT(sum, 1);
+  EXPECT_BITS(actual, expected);
 }
 
 TEST_F(Threads, SlowPoolWorksAfterFork) {

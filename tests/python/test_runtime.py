@@ -1,6 +1,7 @@
 """The same bits on each instruction set, thread count and process; the GIL; imports; memory."""
 
 import json
+import pkgutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -66,14 +67,16 @@ def test_stochastic_cast_on_any_number_of_threads():
 
 
 @pytest.mark.usefixtures("restore_threads")
-def test_callers_on_several_threads():
+@pytest.mark.parametrize("maker", ["numpy.asarray", "torch.tensor", "paddle.to_tensor"])
+def test_callers_on_several_threads(maker):
     x = varied((5, 101, 1027))
+    tensor = pkgutil.resolve_name(maker)(x)
     expected = [fq.fake_quantize(x, scheme, **randomness(scheme)) for scheme in SCHEMES]
 
     def work(index):
         scheme = SCHEMES[index % len(SCHEMES)]
         fq.set_num_threads(1 + index % 3)
-        return fq.fake_quantize(x, scheme, **randomness(scheme))
+        return fq.fake_quantize(tensor, scheme, **randomness(scheme))
 
     with ThreadPoolExecutor(4) as pool:
         for index, result in enumerate(pool.map(work, range(40))):
@@ -95,6 +98,21 @@ if os.fork() == 0:
 print(os.waitstatus_to_exitcode(os.wait()[1]), same())
 """
     assert run_python(source) == "0 True"
+
+
+def test_torchs_data_loader_forks_after_the_threads_started():
+    source = """
+import torch, fakequant as fq, support
+fq.set_num_threads(4)
+x = torch.tensor(support.varied((2048, 1024)))
+before = fq.fake_quantize(x, "nvfp4")
+same = lambda _: torch.equal(fq.fake_quantize(x, "nvfp4"), before)
+loader = torch.utils.data.DataLoader(
+    range(4), collate_fn=same, num_workers=2, timeout=60, multiprocessing_context="fork"
+)
+print(sum(loader), same(None))
+"""
+    assert run_python(source) == "4 True"
 
 
 @pytest.mark.parametrize("function", [fq.cast, fq.fake_quantize])
