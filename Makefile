@@ -1,20 +1,26 @@
 # Each target sets up what it needs in .venv and build/. CONTRIBUTING.md lists them.
 
 PYTHON ?= python3
+CLANG ?= clang++
+FUZZ_SECONDS ?= 120
 JOBS ?= $(shell nproc)
 CCACHE := $(shell command -v ccache)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 # Targets that use the virtual environment also take its cmake and ninja.
 IN_VENV := PATH="$(BIN):$$PATH"
+CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
 # scikit-build-core reads this.
 export CMAKE_ARGS
+MAKEFLAGS += --no-print-directory
 
-.PHONY: build demo test test-debug test-huge bench lint
+.PHONY: build demo test test-debug test-asan test-tsan test-arm test-fuzz test-install test-huge \
+  bench lint lint-python lint-cpp
 
+# Without --no-compile, pip would compile thousands of modules that nothing imports.
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install -r $<
+	"$(BIN)/pip" install --no-compile -r $<
 	touch $@
 
 # $(call install,TESTS,BENCHMARKS) builds what has changed, and installs the package as editable.
@@ -30,16 +36,43 @@ demo: build
 
 test: .venv/test.installed
 	$(call install,ON,OFF)
-	$(IN_VENV) ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+	$(IN_VENV) $(CTEST) --test-dir $(BUILD)
 	$(IN_VENV) pytest -q -n $(JOBS) --dist loadfile
 	@$(IN_VENV) python -c 'import fakequant; print("Backends:", fakequant.backend_info())'
 
+# $(call build_suite,FOLDER,OPTIONS) builds the library and its C++ suite for the CPU alone.
+build_suite = cmake -S . -B $(1) -DFAKEQUANT_WERROR=ON -DFAKEQUANT_CUDA=OFF \
+  -DFAKEQUANT_EMULATOR=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) $(2) && \
+  cmake --build $(1) -j $(JOBS)
+UNOPTIMISED := -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1
+
 # Unoptimised code calls its inline functions, so this is where a misplaced AVX copy would crash.
 test-debug:
-	cmake -S . -B build/debug -DCMAKE_BUILD_TYPE=Debug -DFAKEQUANT_WERROR=ON -DFAKEQUANT_CUDA=OFF \
-	  -DFAKEQUANT_EMULATOR=OFF
-	cmake --build build/debug -j $(JOBS)
-	ctest --test-dir build/debug -R nehalem --output-on-failure --no-tests=error
+	$(call build_suite,build/debug,$(UNOPTIMISED))
+	$(CTEST) --test-dir build/debug -R 'nehalem|example'
+
+# With sanitizers, Clang takes two thirds of GCC's time, and -O1 would take six times that of -O0.
+test-asan: SANITIZE := address,undefined
+test-tsan: SANITIZE := thread
+test-asan test-tsan: test-%:
+	$(call build_suite,build/$*,$(UNOPTIMISED) -DCMAKE_CXX_COMPILER=$(CLANG) \
+	  -DFAKEQUANT_SANITIZE=$(SANITIZE))
+	$(CTEST) --test-dir build/$* -R sanitized
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm:
+	$(call build_suite,build/arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DFAKEQUANT_GTEST_SOURCE=$(GTEST_SOURCE))
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/fakequant_tests --gtest_brief=1
+
+test-fuzz:
+	mkdir -p build/fuzz/corpus
+	$(CLANG) -std=c++17 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -I. \
+	  -Iinclude tests/cpp/fuzz_scheme.cc core/format.cc core/scheme*.cc core/text.cc -o build/fuzz/run
+	cd build/fuzz && ./run -max_total_time=$(FUZZ_SECONDS) -max_len=1100 corpus
+
+test-install: .venv/test.installed
+	CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) "$(BIN)/pytest" -m huge tests/python/huge/test_install.py
 
 test-huge: .venv/test.installed build
 	$(IN_VENV) pytest -m huge tests/python/huge/test_index.py tests/python/huge/test_sweep.py
@@ -47,15 +80,18 @@ test-huge: .venv/test.installed build
 bench: .venv/test.installed
 	$(call install,OFF,ON)
 	$(BUILD)/benchmarks/bench_cpu
-	$(IN_VENV) python benchmarks/bench_paddle.py
-	$(IN_VENV) python benchmarks/bench_peers.py
-	$(IN_VENV) python benchmarks/bench_step.py
+	set -e; for script in $(filter-out %_gpu.py,$(sort $(wildcard benchmarks/bench_*.py))); do \
+	  $(IN_VENV) python $$script; done
 
-lint: .venv/test.installed
-	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 clang-format --dry-run --Werror
+lint: lint-python lint-cpp
+
+lint-python: .venv/test.installed
 	$(IN_VENV) ruff format --check --exclude '*.md'
 	$(IN_VENV) ruff check
 	$(IN_VENV) mypy
+
+lint-cpp: .venv/test.installed
+	git ls-files -z '*.h' '*.cc' '*.cu' | xargs -0 clang-format --dry-run --Werror
 	$(IN_VENV) cmake -S . -B build/lint -DPython_EXECUTABLE="$(BIN)/python" -DFAKEQUANT_PYTHON=ON \
 	  -DFAKEQUANT_PADDLE=ON -DFAKEQUANT_BENCHMARKS=ON
 	run-clang-tidy -p build/lint -j $(JOBS) -quiet -extra-arg=-Wno-unknown-warning-option \

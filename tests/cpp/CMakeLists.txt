@@ -63,6 +63,16 @@ if(TARGET fakequant_hip_device)
   target_link_libraries(fakequant_hip_device PUBLIC ${FAKEQUANT_HIP_RUNTIME})
 endif()
 
+if(FAKEQUANT_SANITIZE)
+  # In parts, for ctest to run side by side.
+  set(suite fakequant_tests --sanitized --gtest_brief=1)
+  foreach(isa baseline avx2 avx512)
+    add_test(NAME sanitized_${isa} COMMAND ${suite} --gtest_filter=Functors/${isa}.*)
+  endforeach()
+  add_test(NAME sanitized_host COMMAND ${suite} --gtest_filter=-Functors/*)
+  return()
+endif()
+
 add_test(NAME cpu COMMAND fakequant_tests --gtest_brief=1
                           --gtest_filter=-Functors/cuda.*:Functors/hip.*)
 foreach(name cuda hip)
@@ -79,6 +89,20 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   else()
     fakequant_leave_out("an old processor" "qemu-x86_64 was not found")
   endif()
+endif()
+
+# A separate project builds against what `cmake --install` gives. pip installs no headers.
+if(NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
+  set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
+  add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+  add_test(NAME example COMMAND ${CMAKE_CTEST_COMMAND}
+           --build-and-test ${PROJECT_SOURCE_DIR}/examples/cpp example
+           --build-generator ${CMAKE_GENERATOR} --build-options -DCMAKE_PREFIX_PATH=${prefix}
+           --test-command compare_schemes int8)
+  set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
+  # Steps of about 4.3 / 127 deviations, with noise of a twelfth of their square, give 40 dB.
+  set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed
+                                          PASS_REGULAR_EXPRESSION "int8: (39|40)\\.. dB")
 endif()
 
 if(NOT FAKEQUANT_EMULATOR)

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "tests/cpp/support/device_on.h"
+#include "tests/cpp/support/suite.h"
 
 namespace fakequant::testing {
 namespace {
@@ -12,7 +13,7 @@ class CPUDevice : public DeviceOn<CPUContext> {
 
   bool is_gpu() const override { return false; }
   // The widest packet.
-  size_t guard_bytes() const override { return 64; }
+  size_t guard_bytes() const override { return sanitized ? 0 : 64; }
   void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   std::function<void()> Capture(const std::function<void()>& work) override { return work; }
 };
