@@ -59,11 +59,12 @@ test-asan test-tsan: test-%:
 	  -DFAKEQUANT_SANITIZE=$(SANITIZE))
 	$(CTEST) --test-dir build/$* -R sanitized
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, which cannot start a thread after a fork.
 test-arm:
 	$(call build_suite,build/arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DFAKEQUANT_GTEST_SOURCE=$(GTEST_SOURCE))
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/fakequant_tests --gtest_brief=1
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/fakequant_tests --gtest_brief=1 \
+	  --gtest_filter='-*AfterFork:*/avx*:*/cuda.*:*/hip.*'
 
 test-fuzz:
 	mkdir -p build/fuzz/corpus
