@@ -130,7 +130,8 @@ class Calibrator:
             low, high = np.empty((2, len(histograms)))
             dtype = np.float64 if self._native.search(histograms, low, high) else np.float32
         with np.errstate(under="ignore"):
-            return _solve(self._scheme, low.astype(dtype), high.astype(dtype))
+            low, high = (_core.in_default_float_environment(x.astype, dtype) for x in (low, high))
+        return _solve(self._scheme, low, high)
 
     def _settings(self) -> tuple[Scheme, str, float | None]:
         return self._scheme, self.method, self.percentile

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import pickle
 import resource
 from functools import partial
 from pathlib import Path
@@ -88,6 +89,24 @@ def check_layer(make, tensor):
     sweep(succeeds)
 
 
+def check_calibrator():
+    """A failed update has counted nothing."""
+    x, calibrator = X.reshape(-1, 256), fq.Calibrator("int8:axis=1", "percentile")
+    calibrator.update(x)
+    before, larger = pickle.dumps(calibrator), np.repeat(2 * x, 2, axis=1)[:, ::2]
+
+    def update():
+        calibrator.update(larger)
+        return True
+
+    def succeeds(room):
+        done = attempt(room, update)
+        assert (pickle.dumps(calibrator) == before) == (done is None)
+        return done
+
+    sweep(succeeds)
+
+
 def check_threads():
     """Each child starts a pool, whose threads need stacks, and then tables of their own."""
     expected = fq.fake_quantize(X, "mxfp4")
@@ -107,6 +126,7 @@ def check(part):
         check_threads()
     elif part == "numpy":
         check_functions(np.array)
+        check_calibrator()
     else:
         tensor = getattr(
             importlib.import_module(part), "tensor" if part == "torch" else "to_tensor"

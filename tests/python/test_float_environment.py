@@ -100,6 +100,15 @@ def layers(f, tensor):
                 yield from map(f.array, layer.state_dict().values())
 
 
+def calibrations():
+    for method in "abs_max", "percentile", "mse", "kl":
+        for x in INPUTS[2:]:
+            calibrator = fq.Calibrator("int4", method)
+            calibrator.update(x)
+            result = calibrator.result()
+            yield from (result.low, result.high, result.scale)
+
+
 def paddle_operators():
     for x in map(paddle.to_tensor, (INPUTS[2][0], INPUTS[3][0], TINY[0])):
         for outputs in every_operator(x).values():
@@ -121,6 +130,7 @@ CASES = {
     "paddle gradients": lambda: gradients(PADDLE, paddle.to_tensor),
     "torch layers": lambda: layers(TORCH, torch.tensor),
     "paddle layers": lambda: layers(PADDLE, paddle.to_tensor),
+    "calibrations": calibrations,
     "paddle operators": paddle_operators,
 }
 
