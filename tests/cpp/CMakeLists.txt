@@ -70,6 +70,8 @@ if(FAKEQUANT_SANITIZE)
     add_test(NAME sanitized_${isa} COMMAND ${suite} --gtest_filter=Functors/${isa}.*)
   endforeach()
   add_test(NAME sanitized_host COMMAND ${suite} --gtest_filter=-Functors/*)
+  # By default ThreadSanitizer ends a forked child that starts threads.
+  set_tests_properties(sanitized_host PROPERTIES ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
   return()
 endif()
 
