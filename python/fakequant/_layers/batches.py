@@ -17,15 +17,22 @@ Forward = Callable[[Any, Any], object]
 def evaluating(framework: Framework, model: Any) -> Iterator[None]:
     """Evaluation mode, eager and without gradients. Each layer then gets its mode back."""
     modes = [(layer, layer.training) for _, layer in framework.named_layers(model)]
+
+    def restore() -> None:
+        for layer, training in modes:
+            layer.training = training
+
     try:
         # Not eval(), which a layer may override with something that a flag cannot undo.
         for layer, _ in modes:
             layer.training = False
         with framework.no_grad(), framework.uncompiled():
             yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
+        # Not in a finally, where Ctrl-C would stop it halfway.
+        restore()
+    except BaseException:
+        restore()
+        raise
 
 
 def _call(framework: Framework, model: Any, batch: Any) -> None:

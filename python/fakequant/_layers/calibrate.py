@@ -12,6 +12,7 @@ import numpy as np
 from .._adapters import Tensor
 from .._calibrator import Calibrator
 from .._files import Array
+from .._scheme import as_scheme
 from .quantizer import Quantizer, find_quantizers
 from .ranges import Ranges, all_or_nothing, clear, naming, start_from, with_state
 from .settings import Plan
@@ -31,18 +32,14 @@ class _Evidence:
         if self.calibrator is not None and other.calibrator is not None:
             self.calibrator.merge(other.calibrator)
 
-    def ranges(self, quantizer: Quantizer) -> Ranges:
+    def ranges(self) -> Ranges:
         extremes = self.largest
         seen = np.atleast_2d(extremes)[0] >= 0
         if not seen.any():
             raise ValueError("it was given no finite value")
         if self.calibrator is not None:
             result = self.calibrator.result()
-            sides = (
-                [result.high]
-                if quantizer._settings.scheme.symmetric
-                else [result.high, -result.low]
-            )
+            sides = [result.high] if result.scheme.symmetric else [result.high, -result.low]
             extremes = np.reshape(sides, extremes.shape)
         return Ranges(extremes, seen)
 
@@ -63,8 +60,8 @@ class Calibration:
             self._weight_method = Calibrator("int8", weight_method).method
         except (TypeError, ValueError) as error:
             raise type(error)(f"weight_method: {error}") from None
-        user = weight_method if self._weight_method == "percentile" else method
-        self._percentile = Calibrator("int8", user, percentile=percentile).percentile
+        taker = weight_method if self._weight_method == "percentile" else method
+        self._percentile = Calibrator("int8", taker, percentile=percentile).percentile
         self._quantizers = list(find_quantizers(named_layers).values())
         stateful = with_state(named_layers)
         self._targets = {name: each for name, each in stateful.items() if not each.frozen}
@@ -83,6 +80,8 @@ class Calibration:
         method = self._weight_method if plan.role == "weight" else self._method
         if method == "abs_max":
             return None
+        if plan.given != "tensor_scale" and as_scheme(plan.scheme).block is not None:
+            raise ValueError(f"a range for each block takes the method 'abs_max', got {method!r}")
         percentile = self._percentile if method == "percentile" else None
         return Calibrator(plan.evaluation_scheme, method, percentile=percentile)
 
@@ -149,4 +148,4 @@ class Calibration:
             self._report_missed(merged)
             for name, evidence in merged.items():
                 with naming("calibrate", name):
-                    start_from(self._targets[name], evidence.ranges(self._targets[name]))
+                    start_from(self._targets[name], evidence.ranges())

@@ -250,6 +250,12 @@ def test_refusals(f, schemes, options, error, message):
 
 
 @each_framework
+def test_a_range_for_each_block_takes_abs_max_only(f):
+    with pytest.raises(ValueError, match="each block takes the method 'abs_max', got 'mse'"):
+        calibrated(f, f.q.FakeQuantize("int4:block=2", "learned"), [1, 2, 3], method="mse")
+
+
+@each_framework
 def test_a_plain_or_frozen_model_is_refused(f):
     with pytest.raises(ValueError, match="call prepare first"):
         f.q.calibrate(network(f), [images(f)])
