@@ -7,6 +7,7 @@ from ._analysis.tensors import analyze
 from ._calibrator import Calibrated, Calibrator
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
 from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
+from ._packed import load_packed, save_packed
 from ._scheme import Scheme
 from ._settings import backend_info, get_num_threads, set_num_threads
 
@@ -28,8 +29,10 @@ __all__ = [
     "fake_quantize",
     "finfo",
     "get_num_threads",
+    "load_packed",
     "quantize",
     "quantize_gradient",
+    "save_packed",
     "set_num_threads",
     "solve_uniform",
 ]
