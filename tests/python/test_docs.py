@@ -12,7 +12,14 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/analysis.md", "docs/formats.md", "docs/paddle.md", "docs/training.md"],
+    [
+        "README.md",
+        "docs/analysis.md",
+        "docs/export.md",
+        "docs/formats.md",
+        "docs/paddle.md",
+        "docs/training.md",
+    ],
 )
 def test_examples_run(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)

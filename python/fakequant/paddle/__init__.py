@@ -6,8 +6,10 @@ from .._layers.analyze import Activations as _Activations
 from . import _adapter, ops  # noqa: F401
 from ._accelerate import accelerate
 from ._convert import convert
+from ._export import export
 from ._factories import Observer, Quanter
 from ._layers import FakeQuantize
+from ._packed import PACKED as _PACKED
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
@@ -20,6 +22,8 @@ enable_quantization = _MODELS.enable_quantization
 calibrate = _MODELS.calibrate
 save_calibration = _MODELS.save_calibration
 load_calibration = _MODELS.load_calibration
+save_packed = _PACKED.save_packed
+load_packed = _PACKED.load_packed
 
 __all__ = [
     "FakeQuantize",
@@ -30,11 +34,14 @@ __all__ = [
     "calibrate",
     "convert",
     "enable_quantization",
+    "export",
     "freeze_observers",
     "load_calibration",
+    "load_packed",
     "ops",
     "prepare",
     "save_calibration",
+    "save_packed",
     "summary",
     "unprepare",
     "update_on_step",

@@ -6,7 +6,6 @@ import copy
 from dataclasses import dataclass
 from typing import TypeVar
 
-import paddle
 from paddle import Tensor, nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
@@ -23,16 +22,6 @@ class _Change:
     parent: nn.Layer
     name: str
     value: nn.Layer | Tensor
-
-
-def _frozen_parameter(values: Tensor) -> Tensor:
-    parameter: Tensor = paddle.create_parameter(
-        values.shape,
-        "float32",
-        attr=paddle.ParamAttr(initializer=nn.initializer.Constant(), trainable=False),
-    )
-    parameter.set_value(values)
-    return parameter
 
 
 def _weight_name(parent: nn.Layer, name: str) -> str | None:
@@ -60,8 +49,7 @@ def _changes(parent: nn.Layer, name: str, quantizer: PaddleQuantizer) -> list[_C
     if weight_name is None:
         return [_Change(parent, name, QuantizeDequantize(*arguments))]
     layer = (StoredWeight if isinstance(parent, Prepared) else Dequantize)(*arguments)
-    # A new parameter, since another layer may share the old one.
-    levels = _frozen_parameter(layer.adopt(getattr(parent, weight_name)))
+    levels = layer.adopt(getattr(parent, weight_name))
     holder = (layer, "levels") if isinstance(parent, Prepared) else (parent, weight_name)
     return [_Change(parent, name, layer), _Change(*holder, levels)]
 

@@ -12,6 +12,7 @@ from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
+from .._layers.deployed import has_seen_data
 from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
 from .._layers.settings import stock_bit_length
 from .._layers.standalone import Standalone
@@ -136,9 +137,7 @@ class PaddleQuantizer(Quantizer, ExactState):
             return fresh.to(weight.place)._observe(weight, "evaluate")[0].reshape([-1])
         if self._plan.observer == "dynamic":
             return None
-        started = self.count.numpy() > 0
-        # A learned range does not start from zeros, so a dead channel's stays 0.
-        if not started.any() or not (started.all() or self._observer == "learned"):
+        if not has_seen_data(self):
             raise ValueError(f"{self._describe()} has seen no data: train or calibrate it first")
         # Through the observer, which keeps a learned range positive.
         if weight is not None:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import traceback
 from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops, _legacy_C_ops
+from paddle import Tensor, _C_ops, _legacy_C_ops, nn
+from paddle.base.dygraph.base import guard as eager_mode
+from paddle.jit.marker import not_to_static
 
 from ._plugin import dtype_name
 from ._state import ExactState
 
-_E4M3_MAX = 448
-_FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): 57344}
+_E4M3_MAX, _E5M2_MAX = 448, 57344
+_FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): _E5M2_MAX}
+_FLOAT8 = {_E4M3_MAX: "float8_e4m3fn", _E5M2_MAX: "float8_e5m2"}
+_SAVE = inspect.unwrap(paddle.jit.save).__code__
 # Paddle adds _PADDING to a range of at most _TINY before it takes the reciprocal.
 _TINY, _PADDING = 1e-30, 1e-6
 _NARROW_MAX = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}
@@ -122,18 +128,67 @@ class QuantizeDequantize(_StockLayer):
         return _as_dtype(self._values(self._levels(values, range), range), x.dtype)
 
 
+def _frozen_parameter(values: Tensor) -> Tensor:
+    parameter: Tensor = paddle.create_parameter(
+        values.shape,
+        "float32",
+        attr=paddle.ParamAttr(initializer=nn.initializer.Constant(), trainable=False),
+    )
+    parameter.set_value(values)
+    return parameter
+
+
+def _is_saving() -> bool:
+    """Whether `jit.save`, which has no hook, is among the callers."""
+    return any(frame.f_code is _SAVE for frame, _ in traceback.walk_stack(None))
+
+
 class Dequantize(_StockLayer):
-    """Takes the place of a weight's quanter, once the weight holds levels."""
+    """Takes the place of a weight's quanter, once the weight holds levels.
+
+    The levels are a float32 parameter, which programs and checkpoints rely on. A graph for
+    `jit.save` reads them from `codes` instead, so the parameter stays out of the file.
+    """
 
     range: Tensor
+    codes: Tensor
 
     def adopt(self, weight: Tensor) -> Tensor:
         """Return the weight's levels, which `forward` turns back into the weight's dtype."""
         self._weight_dtype: Any = dtype_name(weight.dtype)
-        return self._levels(_as_float32(weight), self.range)
+        # A new parameter, since another layer may share the old one.
+        levels = _frozen_parameter(self._levels(_as_float32(weight), self.range))
+        # In a tuple, or Paddle would list the parameter a second time.
+        self._adopted = (levels,)
+        dtype: Any = _FLOAT8.get(self._qmax, "int8" if self._bits <= 8 else "int16")
+        self.register_buffer("codes", levels.astype(dtype), persistable=False)
+        return levels
+
+    @not_to_static
+    def _update_codes(self) -> bool:
+        """Follows any checkpoint loaded since. False if a level, such as NaN, has no code."""
+        with eager_mode():
+            levels, stored = self._adopted[0].astype("float32"), self._buffers["codes"]
+            codes = levels.astype(stored.dtype)
+            stored.get_tensor()._share_data_with(codes.get_tensor())
+            return bool((codes.astype("float32") == levels).all())
+
+    @not_to_static
+    def _smallest(self, levels: Tensor) -> Tensor:
+        if paddle.in_dynamic_mode() or not _is_saving():
+            return levels
+        is_adopted = getattr(levels, "is_parameter", False) and levels.name == self._adopted[0].name
+        return self.codes if is_adopted and self._update_codes() else levels
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # jit.save asks for the state even if it reuses a graph.
+        if _is_saving():
+            self._update_codes()
+        return super()._state_dict_impl(*args, **kwargs)
 
     def forward(self, levels: Tensor) -> Tensor:
-        return _as_dtype(self._values(_as_float32(levels), self.range), self._weight_dtype)
+        values = self._values(_as_float32(self._smallest(levels)), self.range)
+        return _as_dtype(values, self._weight_dtype)
 
 
 class StoredWeight(Dequantize):

@@ -4,7 +4,9 @@ from .._layers.analyze import Activations as _Activations
 
 # The adapter is imported now so that torch.compile finds fakequant's operators.
 from . import _adapter  # noqa: F401
+from ._export import export_onnx
 from ._layers import FakeQuantize
+from ._packed import PACKED as _PACKED
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
@@ -17,16 +19,21 @@ enable_quantization = _MODELS.enable_quantization
 calibrate = _MODELS.calibrate
 save_calibration = _MODELS.save_calibration
 load_calibration = _MODELS.load_calibration
+save_packed = _PACKED.save_packed
+load_packed = _PACKED.load_packed
 
 __all__ = [
     "FakeQuantize",
     "analyze",
     "calibrate",
     "enable_quantization",
+    "export_onnx",
     "freeze_observers",
     "load_calibration",
+    "load_packed",
     "prepare",
     "save_calibration",
+    "save_packed",
     "summary",
     "unprepare",
     "update_on_step",

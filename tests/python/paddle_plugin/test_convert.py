@@ -117,7 +117,7 @@ def test_a_saved_model_loads_without_fakequant(tmp_path):
     save_and_load(fqp.convert(model), tmp_path, [None, 3, 5, 5])
     program = (tmp_path / "model.json").read_text()
     assert "quantize_linear" in program
-    assert "custom_op" not in program
+    assert "fakequant_" not in program
     np.save(tmp_path / "x.npy", array(images(7, 2)))
     source = f"""
 import sys, numpy, paddle

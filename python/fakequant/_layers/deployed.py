@@ -1,0 +1,72 @@
+"""What exporters share: above all the codes and scales of evaluation, read with no side effect."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from .._adapters import Tensor
+from .._files import PathLike, atomic_path
+from .._functional import Quantized, quantize
+from .._packed import to_array
+from .._scheme import as_scheme
+from .prepared import SLOTS, Prepared
+from .quantizer import Quantizer
+from .ranges import naming
+
+
+def exporting(name: str, quantizer: Quantizer) -> AbstractContextManager[None]:
+    """Names the layer and its scheme in a refusal."""
+    return naming("export", f"{name} ('{quantizer._settings.scheme}')".lstrip())
+
+
+@contextmanager
+def atomic_files(path: PathLike) -> Iterator[Path]:
+    """`atomic_path`, for a writer that may put more files beside the one that it is given."""
+    with atomic_path(path) as draft:
+        yield draft
+        for each in set(draft.parent.iterdir()) - {draft}:
+            with atomic_path(draft.parent.with_name(each.name)) as companion:
+                each.replace(companion)
+
+
+def weight_quantizer(layer: object) -> Quantizer | None:
+    return getattr(layer, SLOTS["weight"]) if isinstance(layer, Prepared) else None
+
+
+def _codes(quantizer: Quantizer, x: Tensor) -> Quantized:
+    plan, given = quantizer._plan, {}
+    if plan.observer != "dynamic":
+        given[plan.given], zero_point = quantizer._observe(x, "evaluate")
+        if plan.given == "scale":
+            given["zero_point"] = zero_point
+    return quantize(x, plan.evaluation_scheme, **given)
+
+
+def weight_codes(quantizer: Quantizer, weight: Tensor) -> Quantized:
+    """Those of a convolution's weight are a matrix, if it has blocks or tiles."""
+    return _codes(quantizer, quantizer._viewed(weight.detach()))
+
+
+def has_seen_data(quantizer: Quantizer) -> bool:
+    started = to_array(quantizer.count) > 0
+    # A learned range does not start from zeros, so a dead channel's stays 0.
+    return bool(started.any() and (started.all() or quantizer._observer == "learned"))
+
+
+def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:
+    """Quantized's fields for an observer's ranges, as vectors with an item for each range."""
+    if not has_seen_data(quantizer):
+        raise ValueError("it has seen no data: train or calibrate the model first")
+    # A stand-in with the same state, whose groups are the items of a vector.
+    scheme = dataclasses.replace(as_scheme(quantizer._plan.evaluation_scheme), axis=0, block=None)
+    flat = object.__new__(type(quantizer))
+    plan = dataclasses.replace(quantizer._plan, evaluation_scheme=str(scheme))
+    vars(flat).update(vars(quantizer), _plan=plan)
+    q = _codes(flat, quantizer.count * 0)
+    two_levels = plan.given == "tensor_scale"
+    names = ["tensor_scale"] if two_levels else ["scale", "range", "zero_point"]
+    fields = {name: getattr(q, name) for name in names}
+    return {name: np.ravel(to_array(each)) for name, each in fields.items() if each is not None}

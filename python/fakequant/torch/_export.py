@@ -1,0 +1,40 @@
+"""The public face of ONNX export, which can be imported without the ONNX packages."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _checks
+from .._files import PathLike
+
+
+def export_onnx(
+    model: nn.Module,
+    args: Tensor | Sequence[Any],
+    path: PathLike,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> None:
+    """Writes the model, as it evaluates, to ONNX with QuantizeLinear and DequantizeLinear.
+
+    `model(*args, **kwargs)` is an example call. The other arguments are those of
+    `torch.onnx.export`. Without `dynamic_shapes`, the first axis of each input may have any length
+    that the model allows; `{}` fixes every shape.
+
+    Raises:
+        ValueError: ONNX cannot give a quantizer's bits, or an observer has seen no data. No file is
+            then written. The model never changes.
+    """
+    if not isinstance(args, Tensor | tuple | list):
+        raise _checks.wrong_type("args", "a tensor, or a tuple of the model's arguments", args)
+    if find_spec("onnxscript") is None:
+        raise ImportError("export_onnx needs onnxscript: pip install 'fakequant[onnx]'")
+    from ._onnx import export
+
+    inputs = (args,) if isinstance(args, Tensor) else tuple(args)
+    export(model, inputs, path, dict(kwargs or {}), dynamic_shapes, input_names, output_names)

@@ -1,0 +1,238 @@
+"""Exported quantizers give evaluation's bits in ONNX Runtime, and whole models its classes."""
+
+import copy
+
+import fakequant as fq
+import fakequant.torch as fqt
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from support import assert_same_bits, probes, varied
+from torch import nn
+
+INTEGERS = ["int2", "int4", "uint4", "int4_narrow", "int8", "uint8", "int12", "int16", "uint16"]
+FLOATS = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+NUDGE = "symmetric=false,scale_rule=nudge"
+# The last block is short, and one is longer than its axis.
+GROUPED = [
+    "int4:axis=1",
+    "int8_narrow:axis=-1",
+    "uint8:symmetric=false",
+    "int4:axis=2,symmetric=false",
+    "uint3:block=4,symmetric=false",
+    f"uint8:axis=1,{NUDGE}",
+    "int4:block=4",
+    "int16:block=4,axis=1",
+    "int8:block=-1",
+    "uint8:block=64",
+    "float8_e4m3fn:axis=1",
+    "float8_e5m2:block=4",
+    "int8:arithmetic=reciprocal",
+    "uint8:axis=1,symmetric=false,arithmetic=reciprocal",
+    "int8:rounding=stochastic",
+]
+
+
+def run(path, *inputs, optimised=False):
+    onnx.checker.check_model(path, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
+
+
+def tensor(shape, key=0):
+    return torch.from_numpy(varied(shape, key=key))
+
+
+class Each(nn.ModuleList):
+    """Many cases in one export, since each export takes a while."""
+
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+def assert_exports(layers, example, inputs, path):
+    model = Each(layers).eval()
+    fqt.export_onnx(model, example, path)
+    for x in inputs:
+        for layer, actual in zip(model, run(path, x), strict=True):
+            assert_same_bits(actual, layer(x).detach().numpy(), context=repr(layer))
+
+
+def observed(scheme, x, observer="running_max"):
+    layer = fqt.FakeQuantize(scheme, observer)
+    layer(x)
+    return layer
+
+
+def test_every_tie_and_extreme_of_each_format(tmp_path):
+    layers, values = [], []
+    for format in INTEGERS + FLOATS:
+        largest = torch.tensor([float(fq.finfo(format).max)])
+        layers += [observed(format, largest), observed(format, 0.37 * largest)]
+        values.append(probes(format, np.float32, 256))
+    x = torch.from_numpy(np.concatenate(values))
+    x = torch.cat([x, 0.37 * x])
+    assert_exports(layers, x[:3], [x[~x.isnan()]], tmp_path / "m.onnx")
+
+
+def awkward():
+    """Dead, one-sided, tiny, huge and infinite groups."""
+    x = tensor((7, 6, 10), 3)
+    x[0], x[1], x[2] = 0, x[1].abs(), -x[2].abs()
+    x[3] *= 1e-40
+    x[4, 0, :2] = torch.tensor([torch.inf, -torch.inf])
+    x[5, 1, :2] = torch.tensor([2e38, -2e38])
+    return x
+
+
+def test_ranges_that_each_input_decides(tmp_path):
+    schemes = [*GROUPED, "int8", "uint4", "int8:axis=0", f"int16:block=-1,{NUDGE}", FLOATS[1]]
+    layers = [fqt.FakeQuantize(scheme, "dynamic") for scheme in schemes]
+    inputs = [tensor((300, 6, 10)), *awkward().split(1)]
+    assert_exports(layers, tensor((1, 6, 10)), inputs, tmp_path / "m.onnx")
+
+
+def test_ranges_that_observers_keep(tmp_path):
+    x = tensor((7, 6, 10))
+    x[:, 2] = 0
+    narrow_scales = ["int8:scale_format=float16", "int8:axis=1,scale_format=float8_e8m0fnu"]
+    layers = [observed(scheme, x) for scheme in GROUPED + narrow_scales]
+    layers += [observed("int4", x, each) for each in ("moving_average", "window", "learned")]
+    model = Each(layers).eval()
+    fqt.export_onnx(model, x, tmp_path / "m.onnx", dynamic_shapes={})
+    for other in 2 * tensor((7, 6, 10), 1), awkward():
+        for layer, actual in zip(model, run(tmp_path / "m.onnx", other), strict=True):
+            assert_same_bits(actual, layer(other).detach().numpy(), context=repr(layer))
+
+
+class Weight(nn.Module):
+    """Gives a layer's weight as the layer sees it."""
+
+    def __init__(self, layer, scheme, observer=None):
+        super().__init__()
+        self.layer = fqt.prepare(layer, scheme, weight_observer=observer)
+        self(None)
+
+    def forward(self, unused):
+        return self.layer.weight_quantizer(self.layer.weight)
+
+
+def test_weights_as_codes_and_float16(tmp_path):
+    torch.manual_seed(0)
+    others = ["int8:block=4x3", "mxint8", "mxfp8", "int4:block=4,scale_format=float16,rounding=up"]
+    schemes = [each.replace("axis=2", "axis=0") for each in GROUPED] + INTEGERS + FLOATS + others
+    layers = [Weight(nn.Linear(11, 7), scheme) for scheme in schemes]
+    layers.append(Weight(nn.Linear(11, 7), "int4:axis=out", "learned"))
+    layers[-1].layer.weight_quantizer.range.data *= 0.5
+    for scheme in "int4:block=8", "int8:axis=out", "uint4:block=2x8,symmetric=false":
+        layers.append(Weight(nn.Conv2d(4, 6, 3), scheme))
+        layers.append(Weight(nn.ConvTranspose2d(4, 6, 3, groups=2), scheme))
+    layers.append(Weight(nn.Linear(5, 3).half(), "int8"))
+    # Weights ignore the input, so it can show that float16 rounds once and saturates.
+    x = torch.cat([tensor((500,)), torch.tensor([-65504, 65504])]).half()
+    layers += [observed("int4", torch.tensor([6e4])), observed("int12", x[:500])]
+    assert_exports(layers, x, [x], tmp_path / "m.onnx")
+    stored = onnx.load(tmp_path / "m.onnx").graph.initializer
+    assert not [each.name for each in stored if each.name.endswith("weight")]
+
+
+def test_export_gives_what_was_trained(tmp_path):
+    model = nn.Conv2d(1, 1, 1, bias=False)
+    model.weight.data.fill_(127)
+    fqt.prepare(model, "int8", "int8")
+    x, expected = torch.tensor([[[[0.5, 1.5, 200]]]]), np.float32([[[[0, 254, 16129]]]])
+    assert_same_bits(model(x.clamp(max=127)).detach().numpy(), expected)
+    fqt.export_onnx(model, x, tmp_path / "m.onnx")
+    assert_same_bits(run(tmp_path / "m.onnx", x)[0], expected)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.5), nn.Flatten()
+        self.features = nn.Sequential(*layers, nn.Linear(72, 256))
+        self.twice = nn.utils.parametrizations.weight_norm(nn.Linear(256, 256))
+        self.head, self.unused = nn.Linear(256, 10), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.head(self.twice(self.twice(self.features(x)).relu()))
+
+
+def test_a_whole_model(tmp_path):
+    torch.manual_seed(0)
+    model = fqt.prepare(
+        Network(),
+        "int8:axis=out",
+        "uint8:symmetric=false",
+        gradient="mxfp4",
+        overrides={"twice": {"weight": "int4:block=32", "activation": "int8:block=-1"}},
+        outputs="features.2",
+    )
+    model.head.input_quantizer.enabled = False
+    x, path = tensor((64, 3, 5, 5)), tmp_path / "m.onnx"
+    model(x)
+    state = copy.deepcopy(model.state_dict())
+    fqt.export_onnx(model, x[:1], path, input_names=["images"], output_names=["logits"])
+    assert all(layer.training for layer in model.modules())
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+    assert path.stat().st_size < 0.25 * sum(each.nbytes for each in model.parameters())
+    graph = onnx.load(path).graph
+    assert [graph.input[0].name, graph.output[0].name] == ["images", "logits"]
+    assert [node.op_type for node in graph.node].count("QuantizeLinear") == 5
+    expected = model.eval()(x).argmax(1).tolist()
+    assert len(set(expected)) > 2
+    assert run(path, x)[0].argmax(1).tolist() == expected
+
+
+def test_onnx_runtimes_optimiser_copes_with_pooling_and_relu(tmp_path):
+    def layers(scheme):
+        first, second = (fqt.FakeQuantize(scheme) for _ in range(2))
+        return nn.Sequential(first, nn.MaxPool1d(2), nn.ReLU(), second)
+
+    model, x = Each(map(layers, ["int4", "int8", "float8_e4m3fn"])), tensor((4, 3, 8))
+    model(x)
+    fqt.export_onnx(model.eval(), x, tmp_path / "m.onnx")
+    np.testing.assert_array_equal(run(tmp_path / "m.onnx", x, optimised=True), model(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight": "mxfp4"}, r"weight_quantizer \('mxfp4'\).* not to float4_e2m1fn"),
+        ({"weight": "int8:arithmetic=paddle"}, "weight_quantizer .* paddle arithmetic"),
+        ({"activation": "int8"}, "input_quantizer .* has seen no data"),
+        ({"activation": "int8:rounding=up"}, "input_quantizer .* nearest_even, not up"),
+        ({"activation": "int8:block=2x2"}, "input_quantizer .* no tiles"),
+        ({"activation": "mxint8"}, "input_quantizer .* cannot compute float8_e8m0fnu scales"),
+        (
+            {"activation": "int4:block=2,scale_format=float8_e4m3fn"},
+            "input_quantizer .* two levels",
+        ),
+        ({"activation": "int4:block=2,arithmetic=reciprocal"}, "input_quantizer .* reciprocal"),
+        ({"activation": "int4:block=2,axis=0"}, "input_quantizer .* length must be fixed"),
+    ],
+)
+def test_a_refusal_names_the_layer_and_writes_nothing(options, message, tmp_path):
+    model, path = fqt.prepare(nn.Sequential(nn.Linear(4, 4)), **options), tmp_path / "m.onnx"
+    path.write_text("earlier")
+    with pytest.raises(ValueError, match=r"cannot export 0\." + message):
+        fqt.export_onnx(model, torch.ones(4, 4), path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_wrong_arguments(tmp_path):
+    model, x, path = fqt.prepare(nn.Linear(4, 4), "int8"), torch.ones(2, 4), tmp_path / "m.onnx"
+    with pytest.raises(TypeError, match="args must be a tensor"):
+        fqt.export_onnx(model, x.numpy(), path)
+    with pytest.raises(ValueError, match="holds no quantizer"):
+        fqt.export_onnx(nn.Linear(4, 4), x, path)
+    with pytest.raises(ValueError, match=r"weight_quantizer .* no float64"):
+        fqt.export_onnx(model.double(), x.double(), path)
