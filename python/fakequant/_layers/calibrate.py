@@ -13,7 +13,7 @@ from .._adapters import Tensor
 from .._calibrator import Calibrator
 from .._files import Array
 from .._scheme import as_scheme
-from .quantizer import Quantizer, find_quantizers
+from .quantizer import find_quantizers
 from .ranges import Ranges, all_or_nothing, clear, naming, start_from, with_state
 from .settings import Plan
 
