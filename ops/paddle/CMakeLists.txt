@@ -28,7 +28,7 @@ target_compile_definitions(fakequant_paddle_headers INTERFACE
 target_link_libraries(fakequant_paddle_headers INTERFACE fakequant fakequant_options Python::Module)
 
 # Only these include Paddle.
-set(paddle_sources accelerate.cc device.cc eager.cc execute.cc register.cc)
+set(paddle_sources accelerate.cc device.cc eager.cc execute.cc identity_gradient.cc register.cc)
 
 add_library(fakequant_paddle MODULE
   ${paddle_sources} general_operators.cc layout.cc named_operators.cc options.cc)

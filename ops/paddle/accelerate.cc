@@ -16,9 +16,9 @@
 #include <type_traits>
 #include <vector>
 
+#include "core/huge_pages.h"
 #include "core/text.h"
 #include "kernels/paddle_operators.h"
-#include "ops/paddle/huge_pages.h"
 #include "paddle/phi/core/kernel_registry.h"
 #include "paddle/phi/kernels/fake_dequantize_kernel.h"
 #include "paddle/phi/kernels/fake_quantize_kernel.h"
@@ -73,7 +73,7 @@ Buffer Output(const Host& host, const char* name, DenseTensor* tensor) {
 // The output that is as large as x.
 Buffer Result(const Host& host, DenseTensor* tensor) {
   Buffer buffer = Output(host, "out", tensor);
-  AdviseHugePages(buffer.data, tensor->numel() * sizeof(float));
+  internal::AdviseHugePages(buffer.data, tensor->numel() * sizeof(float));
   return buffer;
 }
 

@@ -1,4 +1,4 @@
-// Runs an operator straight from Python, for eager calls that need no gradient.
+// Runs an operator straight from Python, for eager calls whose gradient is absent or a copy.
 //
 // Paddle's own entry copies its whole table of custom operators on every call, which takes longer
 // than quantizing 65,536 values.
@@ -7,13 +7,16 @@
 
 #include <exception>
 #include <new>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
 #include "core/text.h"
 #include "ops/paddle/accelerate.h"
 #include "ops/paddle/execute.h"
+#include "ops/paddle/identity_gradient.h"
 
 // From paddle/utils/pybind.h, which would bring in all of pybind11.
 namespace paddle::pybind {
@@ -56,6 +59,19 @@ std::string Text(const char* name, PyObject* object) {
   return {text, static_cast<size_t>(size)};
 }
 
+Tensor& TensorIn(std::string_view name, PyObject* object) {
+  if (!paddle::pybind::PyCheckTensor(object)) {
+    internal::Fail<InvalidType>(name, " must be an eager Paddle tensor");
+  }
+  return paddle::pybind::CastPyArg2Tensor(object, 0);
+}
+
+std::vector<Tensor> ExecuteWithoutGil(const Operator& op, const std::vector<Tensor>& inputs,
+                                      const std::string& options) {
+  const ReleasedGil released;
+  return Execute(op, inputs, options);
+}
+
 // The arguments are the operator's name, its options, and a tensor or None for each input.
 std::vector<Tensor> RunFromPython(PyObject* const* arguments, size_t count) {
   if (count < 2) internal::Fail<InvalidType>("execute takes a name, options and inputs");
@@ -66,16 +82,10 @@ std::vector<Tensor> RunFromPython(PyObject* const* arguments, size_t count) {
   }
   std::vector<Tensor> inputs(op.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    PyObject* object = arguments[i + 2];
-    if (object == Py_None) continue;
-    if (!paddle::pybind::PyCheckTensor(object)) {
-      internal::Fail<InvalidType>(op.inputs[i], " must be an eager Paddle tensor");
-    }
-    inputs[i] = paddle::pybind::CastPyArg2Tensor(object, 0);
+    if (arguments[i + 2] != Py_None) inputs[i] = TensorIn(op.inputs[i], arguments[i + 2]);
   }
 
-  const ReleasedGil released;
-  std::vector<Tensor> outputs = Execute(op, inputs, options);
+  std::vector<Tensor> outputs = ExecuteWithoutGil(op, inputs, options);
   // So that autograd notices if it had saved one of them.
   for (size_t i = 1; i <= op.updated_inputs; ++i) inputs[i].bump_inplace_version();
   return outputs;
@@ -90,9 +100,71 @@ PyObject* ToList(const std::vector<Tensor>& tensors) {
   return list;
 }
 
-PyObject* PyExecute(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+PyObject* PyExecute(PyObject* const* arguments, size_t count) {
+  return ToList(RunFromPython(arguments, count));
+}
+
+// Nothing if the value needs a conversion, or an error message, from Python.
+std::optional<Tensor> AsScale(PyObject* value, const Tensor& x, const Shape& shape) {
+  const phi::DataType dtype = PaddleDType(Layout::kScale, x.dtype(), {});
+  if (paddle::pybind::PyCheckTensor(value)) {
+    const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value, 0);
+    const bool fits = tensor.initialized() && tensor.dtype() == dtype &&
+                      tensor.place() == x.place() &&
+                      (shape.empty() ? tensor.numel() == 1 : tensor.shape() == shape);
+    return fits ? std::optional(tensor) : std::nullopt;
+  }
+  if (!x.is_cpu() || !(PyFloat_CheckExact(value) || PyLong_CheckExact(value))) return std::nullopt;
+  const double number = PyFloat_AsDouble(value);
+  if (PyErr_Occurred() == nullptr) return Filled(shape, dtype, number);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+// Takes fake_quantize's options and inputs, with scales as the caller gave them. Gives its output,
+// or None if a scale does not fit.
+PyObject* PyTryFakeQuantize(PyObject* const* arguments, size_t count) {
+  static const Operator& op = OperatorNamed("fake_quantize");
+  if (count != 1 + op.inputs.size())
+    internal::Fail<InvalidType>("try_fake_quantize takes options and inputs");
+  const std::string options = Text("options", arguments[0]);
+  std::vector<Tensor> inputs(op.inputs.size());
+  const Tensor& x = inputs[0] = TensorIn("x", arguments[1]);
+  if (!x.initialized()) Py_RETURN_NONE;
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    PyObject* const value = arguments[i + 1];
+    if (value == Py_None) continue;
+    const std::string_view name = op.inputs[i];
+    const bool is_single = name == "tensor_scale";
+    const std::optional<Tensor> input =
+        name == "seed"
+            ? TensorIn(name, value)
+            : AsScale(value, x,
+                      is_single ? Shape{} : ParseOptions(options)->scheme.ScaleShape(x.shape()));
+    if (!input) Py_RETURN_NONE;
+    inputs[i] = *input;
+  }
+  return paddle::pybind::ToPyObject(ExecuteWithoutGil(op, inputs, options)[0], false);
+}
+
+// Takes an operator's name.
+PyObject* PyHasIdentityGradient(PyObject* const* arguments, size_t count) {
+  if (count != 1) internal::Fail<InvalidType>("has_identity_gradient takes a name");
+  const std::optional<Gradient>& gradient = OperatorNamed(Text("name", arguments[0])).gradient;
+  return PyBool_FromLong(gradient && gradient->body == kIdentityGradient.body ? 1 : 0);
+}
+
+PyObject* PyRecordIdentityGradient(PyObject* const* arguments, size_t count) {
+  if (count != 3) internal::Fail<InvalidType>("record_identity_gradient takes model, x and out");
+  RecordIdentityGradient(TensorIn("model", arguments[0]), TensorIn("x", arguments[1]),
+                         TensorIn("out", arguments[2]));
+  Py_RETURN_NONE;
+}
+
+template <PyObject* (*kFunction)(PyObject* const*, size_t)>
+PyObject* Catching(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    return ToList(RunFromPython(arguments, count));
+    return kFunction(arguments, count);
   } catch (const InvalidType& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
   } catch (const std::invalid_argument& error) {
@@ -108,6 +180,13 @@ PyObject* PyExecute(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t
   return nullptr;
 }
 
+template <PyObject* (*kFunction)(PyObject* const*, size_t)>
+PyMethodDef Method(const char* name) {
+  // The cast through void* is how CPython stores every calling convention in one field.
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(Catching<kFunction>)),
+          METH_FASTCALL, nullptr};
+}
+
 PyObject* PyAccelerate(PyObject* /*module*/, PyObject* enabled) {
   try {
     Accelerate(enabled == Py_True);
@@ -120,9 +199,10 @@ PyObject* PyAccelerate(PyObject* /*module*/, PyObject* enabled) {
 
 PyMethodDef methods[] = {
     {"accelerate", PyAccelerate, METH_O, nullptr},
-    // The cast through void* is how CPython stores every calling convention in one field.
-    {"execute", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(PyExecute)), METH_FASTCALL,
-     nullptr},
+    Method<PyExecute>("execute"),
+    Method<PyTryFakeQuantize>("try_fake_quantize"),
+    Method<PyHasIdentityGradient>("has_identity_gradient"),
+    Method<PyRecordIdentityGradient>("record_identity_gradient"),
     {},
 };
 

@@ -1,13 +1,15 @@
 #include "ops/paddle/execute.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <string_view>
 #include <utility>
 
+#include "core/float_environment.h"
+#include "core/huge_pages.h"
 #include "core/text.h"
 #include "ops/paddle/device.h"
-#include "ops/paddle/huge_pages.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -15,7 +17,9 @@
 namespace fakequant::plugin {
 namespace {
 
+using internal::AdviseHugePages;
 using internal::Fail;
+using internal::kHugePage;
 using kernels::Buffer;
 using kernels::DType;
 using paddle::Tensor;
@@ -88,7 +92,7 @@ class PaddleInvocation final : public Invocation {
   const Options& options() const override { return *options_; }
   Buffer input(size_t index) const override { return BufferOf(inputs_[index]); }
   Buffer output(size_t index) const override { return BufferOf(outputs_[index]); }
-  const std::vector<Tensor>& outputs() const { return outputs_; }
+  std::vector<Tensor> TakeOutputs() { return std::move(outputs_); }
 
   std::optional<Buffer> optional_input(size_t index) const override {
     if (!inputs_[index].defined()) return std::nullopt;
@@ -161,6 +165,18 @@ DataType PaddleDType(Layout layout, DataType input, const Options& options) {
   return input;
 }
 
+Tensor Filled(const Shape& shape, DataType dtype, double value) {
+  const internal::DefaultFloatEnvironment environment;
+  Tensor tensor = Allocate(shape, dtype, phi::CPUPlace());
+  const Buffer buffer = BufferOf(tensor);
+  if (dtype == DataType::FLOAT64) {
+    std::fill_n(static_cast<double*>(buffer.data), tensor.numel(), value);
+  } else {
+    std::fill_n(static_cast<float*>(buffer.data), tensor.numel(), static_cast<float>(value));
+  }
+  return tensor;
+}
+
 std::vector<Tensor> Execute(const Operator& op, const std::vector<Tensor>& inputs,
                             const std::string& options) {
   PaddleInvocation call(op, inputs, options);
@@ -170,7 +186,7 @@ std::vector<Tensor> Execute(const Operator& op, const std::vector<Tensor>& input
     ThrowWithDTypeName(error.what(), op, inputs);
     throw;
   }
-  return call.outputs();
+  return call.TakeOutputs();
 }
 
 }  // namespace fakequant::plugin

@@ -103,9 +103,9 @@ class Place {
     internal::Fail("x must be on a CPU or on a CUDA or HIP device, got DLPack device type ", type_);
   }
 
- private:
   bool on_host() const { return type_ == nb::device::cpu::value; }
 
+ private:
   template <typename Platform>
   GPUContext<Platform> Context(const Queue::value_type& queue) const {
     const auto allocator = [allocate = nb::handle(std::get<1>(queue))](size_t bytes) {

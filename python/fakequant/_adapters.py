@@ -1,5 +1,6 @@
 """What the public functions need from a framework, and how they find it for a tensor."""
 
+import functools
 import importlib
 import math
 import sys
@@ -23,6 +24,15 @@ class Scales(NamedTuple):
     tensor_scale: Tensor = None
 
 
+class Numbers(Scales):
+    """Scales that hold no tensor: each is None, or one Python number for every group.
+
+    They have nothing to convert, lend, reorder, save or differentiate.
+    """
+
+    __slots__ = ()
+
+
 class Random(NamedTuple):
     seed: int = 0
     # An int64 tensor of one, on x's device, which stands in for `seed`.
@@ -36,12 +46,16 @@ class Adapter(Protocol):
 
     The public functions have checked the plain arguments, x's dtype, the scales' shapes, and that
     `out`, if it is not None, has x's kind, dtype and shape. The native kernels check the rest.
-
-    An adapter with `is_traced = True` gets formats by name, and scales that `shaped` has not seen.
     """
+
+    is_traced: bool
+    """If so, it gets formats by name, and scales that `shaped` has not seen."""
 
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for one of the framework's dtypes."""
+
+    def takes_numbers(self, x: Tensor) -> bool:
+        """Whether `fake_quantize` takes `Numbers` other than None beside x."""
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         """A number, sequence or tensor, as a tensor of `dtype` on the device of `like`."""
@@ -61,6 +75,20 @@ class Adapter(Protocol):
         random: Random,
         out: Tensor,
     ) -> Tensor: ...
+
+    def try_fake_quantize(
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        values: tuple[Any, ...],
+        random: Random,
+        clipped: bool,
+        out: Tensor,
+    ) -> Tensor:
+        """The usual call, with the four scales as the caller gave them, and no checks in Python.
+
+        None, with nothing done, if an argument needs them, a conversion or a copy.
+        """
 
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
@@ -82,11 +110,16 @@ def scale_dtype(dtype_name: str) -> str:
     return "float64" if dtype_name == "float64" else "float32"
 
 
+@functools.lru_cache(maxsize=1024)
+def scale_shape(scheme: _core.Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(scheme.scale_shape(shape))
+
+
 def shaped(
     broadcast: Callable[[Tensor, tuple[int, ...]], Tensor], x: Tensor, scheme: Scheme, given: Scales
 ) -> Scales:
     """Checks that the scheme and the scales fit x, and repeats a single number for every group."""
-    groups = tuple(scheme._native.scale_shape(x.shape))
+    groups = scale_shape(scheme._native, tuple(x.shape))
     for index, tensor in enumerate(given):
         if tensor is None:
             continue
@@ -107,7 +140,7 @@ def shaped(
 
 def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
     """The shape of each of the scales that `quantize` returns, or None where it returns none."""
-    groups = tuple(scheme._native.scale_shape(shape))
+    groups = scale_shape(scheme._native, tuple(shape))
     by_range = scheme.arithmetic == "paddle"
     two_levels = scheme.scale_format == "float8_e4m3fn" and (
         given.scale is None or given.tensor_scale is not None
@@ -151,8 +184,12 @@ def find_adapter(value: object) -> Adapter | None:
     return None
 
 
+def not_a_tensor(name: str, value: object) -> TypeError:
+    return _checks.wrong_type(name, "a NumPy array, a Paddle tensor or a torch tensor", value)
+
+
 def adapter_for(name: str, tensor: object) -> Adapter:
     adapter = find_adapter(tensor)
     if adapter is None:
-        raise _checks.wrong_type(name, "a NumPy array, a Paddle tensor or a torch tensor", tensor)
+        raise not_a_tensor(name, tensor)
     return adapter

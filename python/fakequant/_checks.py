@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+_FLAGS = (bool, np.bool_)
+
 
 def wrong_type(name: str, allowed: str, value: object) -> TypeError:
     return TypeError(f"{name} must be {allowed}, got {type(value).__name__}")
@@ -23,7 +25,7 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, _FLAGS):
         raise wrong_type(name, "True or False", value)
     return bool(value)
 

@@ -91,6 +91,18 @@ def fake_quantize(
     queue: _Queue,
     /,
 ) -> None: ...
+def try_cast_array(
+    x: _Array, format: Format, rounding: str, saturate: bool, random: _Random, out: _Array, /
+) -> bool: ...
+def try_fake_quantize_array(
+    x: _Array, scheme: Scheme, given: _Scales, random: _Random, out: _Array, /
+) -> bool: ...
+
+try_cast_tensor = try_cast_array
+try_fake_quantize_tensor = try_fake_quantize_array
+
+def permute(source: _Array, order: Sequence[int], target: _Array, /) -> None: ...
+def advise_huge_pages(fresh: _Array, /) -> None: ...
 def clipped_gradient(
     x: _Array,
     out_grad: _Array,

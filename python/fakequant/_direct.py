@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _core, _layout
-from ._adapters import Random, Scales, Tensor, scale_dtype, used_shapes
+from ._adapters import Numbers, Random, Scales, Tensor, scale_dtype, used_shapes
 from ._scheme import Scheme
 
 Order = tuple[int, ...]
@@ -14,6 +14,8 @@ Order = tuple[int, ...]
 class Direct(ABC):
     """Runs the kernels with no autograd. A subclass supplies the framework's primitives."""
 
+    is_traced = False
+
     @abstractmethod
     def dtype_name(self, dtype: Any) -> str: ...
 
@@ -21,11 +23,15 @@ class Direct(ABC):
     def layout(self, tensor: Tensor) -> _layout.Layout: ...
 
     @abstractmethod
-    def is_dense(self, tensor: Tensor) -> bool:
-        """Whether a kernel can take it as it is."""
+    def dense_order(self, tensor: Tensor) -> Order | None:
+        """What `_layout.dense_order` gives for it."""
 
     @abstractmethod
-    def dense(self, tensor: Tensor) -> Tensor: ...
+    def on_host(self, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Whether a kernel can take it as it is."""
 
     @abstractmethod
     def permute(self, tensor: Tensor, order: Order) -> Tensor: ...
@@ -33,6 +39,10 @@ class Direct(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
         """`dtype` is a name, or the framework's own."""
+
+    @abstractmethod
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        """A dense tensor of its shape, dtype and device."""
 
     @abstractmethod
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
@@ -46,59 +56,81 @@ class Direct(ABC):
         """The stream and allocator for a GPU tensor."""
         return None
 
+    def takes_numbers(self, x: Tensor) -> bool:
+        return self.on_host(x)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        return tensor if self.is_dense(tensor) else self._copy(self.empty_like(tensor), tensor)
+
+    def _copy(self, target: Tensor, source: Tensor) -> Tensor:
+        """As `assign`, from or to a dense tensor, and several times as fast for a transposition."""
+        gathers = self.is_dense(target)
+        order = self.dense_order(source if gathers else target) if self.on_host(source) else None
+        if order is None or source.dtype != target.dtype:
+            return self.assign(target, source)
+        stored = self.permute(source if gathers else target, order)
+        if not self.is_dense(stored):
+            return self.assign(target, source)
+        if gathers:
+            _core.permute(self.lend(stored), _layout.inverse(order), self.lend(target))
+        else:
+            _core.permute(self.lend(source), order, self.lend(stored))
+        return target
+
     def _lend_all(self, tensors: Scales) -> tuple[Any, ...]:
-        if tensors.scale is None is tensors.range is tensors.zero_point is tensors.tensor_scale:
+        if type(tensors) is Numbers:
             return tensors
-        return tuple(None if each is None else self.lend(self.dense(each)) for each in tensors)
+        return tuple([None if each is None else self.lend(self.dense(each)) for each in tensors])
 
     def _lend_random(self, random: Random) -> Random:
         if random.seed_tensor is None:
             return random
         return random._replace(seed_tensor=self.lend(random.seed_tensor))
 
-    def _map(self, x: Tensor, out: Tensor, kernel: Callable[[Any, Any], None]) -> Tensor:
-        """Calls kernel(x, out) on dense tensors, with copies only of those that are not."""
-        if out is None:
-            out = self.empty(x.shape, x.dtype, x)
-        if self.is_dense(out):
-            kernel(self.lend(self.dense(x)), self.lend(out))
-            return out
-        result = self.empty(x.shape, self.dtype_name(x.dtype), x)
-        kernel(self.lend(self.dense(x)), self.lend(result))
-        return self.assign(out, result)
-
     def _memory_order(self, x: Tensor, out: Tensor, rounding: str) -> Order | None:
         """The order of axes that spares x a copy, as for a transposed or channels-last tensor."""
-        if self.is_dense(x) and (out is None or self.is_dense(out)):
-            return None
-        layout = self.layout(x)
         if out is not None:
-            _layout.check_out(layout, self.layout(out))
+            _layout.check_out(self.layout(x), self.layout(out))
         # Draws follow the row-major index.
-        order = None if rounding == "stochastic" else _layout.dense_order(layout)
-        return None if order == tuple(range(len(layout.shape))) else order
+        return None if rounding == "stochastic" or self.is_dense(x) else self.dense_order(x)
 
-    def _map_in_order(
-        self, x: Tensor, out: Tensor, order: Order | None, kernel: Callable[[Any, Any], None]
-    ) -> Tensor:
-        if order is None:
-            return self._map(x, out, kernel)
-        moved = None if out is None else self.permute(out, order)
-        result = self._map(self.permute(x, order), moved, kernel)
-        return self.permute(result, _layout.inverse(order)) if out is None else out
+    def _permute_scales(self, scales: Scales, scheme: Scheme, order: Order | None) -> Scales:
+        """Only the scales of blocks have x's axes."""
+        if order is None or scheme.block is None or type(scales) is Numbers:
+            return scales
+        moved = [
+            None if each is None else self.dense(self.permute(each, order)) for each in scales[:3]
+        ]
+        return Scales._make((*moved, scales.tensor_scale))
 
-    def _plan(
-        self, x: Tensor, scheme: Scheme, given: Scales, out: Tensor
-    ) -> tuple[Order | None, _core.Scheme, tuple[Any, ...]]:
+    def _reorder(
+        self, x: Tensor, scheme: Scheme, given: Scales, out: Tensor = None
+    ) -> tuple[Order | None, Scheme, Scales]:
         """The order of axes to run in, with the scheme and the scales as they are in that order."""
         order = self._memory_order(x, out, scheme.rounding)
-        moved = None if order is None else _layout.reorder_scheme(scheme, order)
-        if order is None or moved is None:
-            return None, scheme._native, self._lend_all(given)
-        if scheme.block is not None:
-            per_block = (None if each is None else self.permute(each, order) for each in given[:3])
-            given = Scales._make((*per_block, given.tensor_scale))
-        return order, moved._native, self._lend_all(given)
+        moved = None if order is None else _layout.reorder_scheme(scheme._text, order)
+        if moved is None:
+            return None, scheme, given
+        return order, moved, self._permute_scales(given, scheme, order)
+
+    def _map(
+        self, x: Tensor, out: Tensor, order: Order | None, run: Callable[[Tensor, Tensor], object]
+    ) -> Tensor:
+        """Calls run(x, out) on dense tensors in that order, with copies of those that are not."""
+        if order is not None:
+            moved = None if out is None else self.permute(out, order)
+            result = self._map(self.permute(x, order), moved, None, run)
+            return self.permute(result, _layout.inverse(order)) if out is None else out
+        source = self.dense(x)
+        if out is not None and self.is_dense(out):
+            run(source, out)
+            return out
+        # A copy of x is ours to overwrite.
+        result = self.empty_like(x) if source is x else source
+        run(source, result)
+        if out is None and result.dtype == x.dtype:
+            return result
+        return self._copy(self.empty(x.shape, x.dtype, x) if out is None else out, result)
 
     def run_cast(
         self,
@@ -109,12 +141,18 @@ class Direct(ABC):
         random: Random,
         out: Tensor,
     ) -> Tensor:
-        draws, queue = self._lend_random(random), self.queue(x)
-
-        def kernel(source: Any, target: Any) -> None:
-            _core.cast(source, format, rounding, saturate, draws, target, queue)
-
-        return self._map_in_order(x, out, self._memory_order(x, out, rounding), kernel)
+        if not (self.is_dense(x) and (out is None or self.is_dense(out))):
+            order = self._memory_order(x, out, rounding)
+            return self._map(
+                x,
+                out,
+                order,
+                lambda x, out: self.run_cast(x, format, rounding, saturate, random, out),
+            )
+        out = self.empty_like(x) if out is None else out
+        draws = self._lend_random(random)
+        _core.cast(self.lend(x), format, rounding, saturate, draws, self.lend(out), self.queue(x))
+        return out
 
     def run_fake_quantize(
         self,
@@ -125,27 +163,52 @@ class Direct(ABC):
         out: Tensor,
         keep_non_finite: bool = False,
     ) -> Tensor:
-        order, native, scales = self._plan(x, scheme, given, out)
-        draws, queue = self._lend_random(random), self.queue(x)
+        if not (self.is_dense(x) and (out is None or self.is_dense(out))):
+            order, scheme, given = self._reorder(x, scheme, given, out)
+            return self._map(
+                x,
+                out,
+                order,
+                lambda x, out: self.run_fake_quantize(
+                    x, scheme, given, random, out, keep_non_finite
+                ),
+            )
+        out = self.empty_like(x) if out is None else out
+        scales, draws = self._lend_all(given), self._lend_random(random)
+        _core.fake_quantize(
+            self.lend(x),
+            scheme._native,
+            scales,
+            draws,
+            keep_non_finite,
+            self.lend(out),
+            self.queue(x),
+        )
+        return out
 
-        def kernel(source: Any, target: Any) -> None:
-            _core.fake_quantize(source, native, scales, draws, keep_non_finite, target, queue)
-
-        return self._map_in_order(x, out, order, kernel)
+    def _map_gradient(
+        self,
+        x: Tensor,
+        out_grad: Tensor,
+        order: Order | None,
+        kernel: Callable[[Any, Any, Any], None],
+    ) -> Tensor:
+        """Calls kernel(x, out_grad, x_grad) on lent tensors."""
+        upstream = self.dense(out_grad if order is None else self.permute(out_grad, order))
+        return self._map(
+            x, None, order, lambda x, out: kernel(self.lend(x), self.lend(upstream), self.lend(out))
+        )
 
     def run_clipped_gradient(
         self, x: Tensor, out_grad: Tensor, scheme: Scheme, given: Scales, random: Random
     ) -> Tensor:
-        order, native, scales = self._plan(x, scheme, given, None)
-        upstream = self.dense(out_grad if order is None else self.permute(out_grad, order))
-        draws, queue = self._lend_random(random), self.queue(x)
+        order, scheme, given = self._reorder(x, scheme, given)
+        scales, draws, queue = self._lend_all(given), self._lend_random(random), self.queue(x)
 
-        def kernel(source: Any, target: Any) -> None:
-            _core.clipped_gradient(
-                source, self.lend(upstream), native, scales, draws, target, queue
-            )
+        def kernel(source: Any, upstream: Any, target: Any) -> None:
+            _core.clipped_gradient(source, upstream, scheme._native, scales, draws, target, queue)
 
-        return self._map_in_order(x, None, order, kernel)
+        return self._map_gradient(x, out_grad, order, kernel)
 
     def run_learned_gradient(
         self,
@@ -157,38 +220,34 @@ class Direct(ABC):
         clipped: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of x, of the given scale or range, and of the zero point if it is given."""
-        order, native, scales = self._plan(x, scheme, given, None)
-        upstream = self.dense(out_grad if order is None else self.permute(out_grad, order))
-        draws, queue = self._lend_random(random), self.queue(x)
-        shape = tuple(native.scale_shape(upstream.shape))
-        dtype = scale_dtype(self.dtype_name(x.dtype))
-        grads = [None if each is None else self.empty(shape, dtype, x) for each in given[:3]]
-        sums = self._lend_all(Scales(*grads))
+        order, scheme, given = self._reorder(x, scheme, given)
+        scales, draws, queue = self._lend_all(given), self._lend_random(random), self.queue(x)
+        grads = Scales(*[None if each is None else self.empty_like(each) for each in given[:3]])
+        sums = self._lend_all(grads)
 
-        def kernel(source: Any, target: Any) -> None:
+        def kernel(source: Any, upstream: Any, target: Any) -> None:
             _core.learned_gradient(
-                source, self.lend(upstream), native, scales, draws, clipped, target, sums, queue
+                source, upstream, scheme._native, scales, draws, clipped, target, sums, queue
             )
 
-        x_grad = self._map_in_order(x, None, order, kernel)
-        if order is not None and scheme.block is not None:
-            back = _layout.inverse(order)
-            grads = [
-                None if each is None else self.dense(self.permute(each, back)) for each in grads
-            ]
-        return x_grad, grads[1] if given.scale is None else grads[0], grads[2]
+        x_grad = self._map_gradient(x, out_grad, order, kernel)
+        if order is not None:
+            grads = self._permute_scales(grads, scheme, _layout.inverse(order))
+        return x_grad, grads.range if given.scale is None else grads.scale, grads.zero_point
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random
     ) -> tuple[Tensor, Scales]:
+        order, scheme, given = self._reorder(x, scheme, given)
+        x = self.dense(x if order is None else self.permute(x, order))
         dtype = scale_dtype(self.dtype_name(x.dtype))
         shapes = used_shapes(scheme, x.shape, given)
         used = Scales._make(
-            None if shape is None else self.empty(shape, dtype, x) for shape in shapes
+            [None if shape is None else self.empty(shape, dtype, x) for shape in shapes]
         )
         codes = self.empty(x.shape, scheme._native.format.code_dtype, x)
         _core.quantize(
-            self.lend(self.dense(x)),
+            self.lend(x),
             scheme._native,
             self._lend_all(given),
             self._lend_random(random),
@@ -199,7 +258,11 @@ class Direct(ABC):
         if used.zero_point is not None:
             whole = self.empty(shapes.zero_point, "int32", x)
             used = used._replace(zero_point=self.assign(whole, used.zero_point))
-        return codes, used
+        if order is None:
+            return codes, used
+        # Row-major whatever x is, since codes go into files, and they cost less to move than x.
+        back = _layout.inverse(order)
+        return self.dense(self.permute(codes, back)), self._permute_scales(used, scheme, back)
 
     def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
         lent, queue = self._lend_all(scales), self.queue(codes)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,11 +12,13 @@ from . import _checks, _core
 from ._adapters import (
     FLOAT_DTYPES,
     Adapter,
+    Numbers,
     Random,
     Scales,
     Tensor,
     adapter_for,
     find_adapter,
+    not_a_tensor,
     scale_dtype,
     shaped,
 )
@@ -26,21 +28,26 @@ from ._tracing import constant
 
 T = TypeVar("T")
 
-_NO_SCALES = Scales()
+_NO_SCALES = Numbers()
+_NUMBER_TYPES = frozenset({type(None), int, float})
 _NO_RANDOM = Random()
 _rounding_name = constant(_core.rounding_name)
+# For calls that are not traced: these answer in a tenth of the time of `constant`'s functions.
+_eager_format = lru_cache(maxsize=256)(native_format)
+_eager_scheme = lru_cache(maxsize=256)(as_scheme)
 
 
-def _float_dtype(name: str, adapter: Adapter, dtype: Any) -> str:
-    dtype_name = adapter.dtype_name(dtype)
-    if dtype_name not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype_name}")
-    return dtype_name
+def _not_float(name: str, dtype: str) -> TypeError:
+    return TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
 
 
 def _open(x: Tensor, out: Tensor = None) -> tuple[Adapter, str]:
-    adapter = adapter_for("x", x)
-    dtype = _float_dtype("x", adapter, x.dtype)
+    adapter = find_adapter(x)
+    if adapter is None:
+        raise not_a_tensor("x", x)
+    dtype = adapter.dtype_name(x.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise _not_float("x", dtype)
     if out is not None:
         if find_adapter(out) is not adapter:
             raise _checks.wrong_type("out", f"of x's kind, {type(x).__name__}", out)
@@ -75,9 +82,8 @@ def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: An
     """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
     wide = scale_dtype(dtype)
     scale, range, zero_point, tensor_scale = values
-    traced = getattr(adapter, "is_traced", False)
     convert = adapter.as_scales
-    if not traced:
+    if not adapter.is_traced:
         convert = partial(_core.in_default_float_environment, convert)
     if scale is not None:
         scale = convert("scale", scale, wide, x)
@@ -93,7 +99,7 @@ def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: An
     if tensor_scale is not None:
         tensor_scale = convert("tensor_scale", tensor_scale, wide, x)
     given = Scales(scale, range, zero_point, tensor_scale)
-    if traced:
+    if adapter.is_traced:
         return given
     return shaped(adapter.broadcast, x, scheme, given)
 
@@ -116,19 +122,19 @@ def cast(
     `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
     """
     adapter, _ = _open(x, out)
-    rounding = _rounding_name(_checks.text("rounding", rounding))
-    native: Any = native_format(format)
-    if getattr(adapter, "is_traced", False):
+    if not (isinstance(rounding, str) and rounding == "nearest_even"):
+        rounding = _rounding_name(_checks.text("rounding", rounding))
+    is_eager_text = not adapter.is_traced and type(format) is str
+    native: Any = _eager_format(format) if is_eager_text else native_format(format)
+    if adapter.is_traced:
         native = name_of(format)
-    saturate = _checks.flag("saturate", saturate)
+    saturate = saturate is True or _checks.flag("saturate", saturate)
     random = _random(adapter, x, rounding, seed, offset, random_bits)
     result: T = adapter.cast(x, native, rounding, saturate, random, out)
     return result
 
 
-def _is_clipped(estimator: str | None, default: bool) -> bool:
-    if estimator is None:
-        return default
+def _is_clipped(estimator: str) -> bool:
     name = _checks.text("estimator", estimator).strip().lower()
     if name not in ("identity", "clipped"):
         raise ValueError(f"estimator must be 'identity' or 'clipped', got {estimator!r}")
@@ -158,14 +164,23 @@ def fake_quantize(
     gets that of LSQ.
     """
     adapter, dtype = _open(x, out)
-    scheme = as_scheme(scheme)
+    is_eager_text = not adapter.is_traced and type(scheme) is str
+    scheme = _eager_scheme(scheme) if is_eager_text else as_scheme(scheme)
     computed = scale is None and range is None
-    clipped = _is_clipped(estimator, default=not computed)
-    given = _NO_SCALES
-    if not (computed and zero_point is None and tensor_scale is None):
-        given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    clipped = not computed if estimator is None else _is_clipped(estimator)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
-    result: T = adapter.fake_quantize(x, scheme, given, random, clipped, out)
+    values = scale, range, zero_point, tensor_scale
+    result: T = adapter.try_fake_quantize(x, scheme, values, random, clipped, out)
+    if result is not None:
+        return result
+    given: Scales
+    if computed and zero_point is None and tensor_scale is None:
+        given = _NO_SCALES
+    elif adapter.takes_numbers(x) and _NUMBER_TYPES.issuperset(map(type, values)):
+        given = Numbers._make(values)
+    else:
+        given = _scales(adapter, x, dtype, scheme, *values)
+    result = adapter.fake_quantize(x, scheme, given, random, clipped, out)
     return result
 
 
@@ -246,7 +261,9 @@ def dequantize(q: Quantized) -> Any:
         raise _checks.wrong_type("q", "the result of quantize", q)
     adapter = adapter_for("q.codes", q.codes)
     scheme = as_scheme(q.scheme)
-    dtype = _float_dtype("q.dtype", adapter, q.dtype)
+    dtype = adapter.dtype_name(q.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise _not_float("q.dtype", dtype)
     expected = scheme._native.format.code_dtype
     if adapter.dtype_name(q.codes.dtype) != expected:
         raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")

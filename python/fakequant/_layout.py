@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._scheme import Scheme
+from ._scheme import Scheme, as_scheme
 
 
 class Layout(NamedTuple):
@@ -20,26 +20,29 @@ class Layout(NamedTuple):
         return [axis for axis in zip(self.shape, self.byte_strides, strict=True) if axis[0] > 1]
 
 
-def dense_order(layout: Layout) -> tuple[int, ...] | None:
-    """The order of axes in which the tensor is row-major with no gaps, if there is one."""
-    shape, strides = layout.shape, layout.byte_strides
+@functools.lru_cache(maxsize=256)
+def dense_order(
+    shape: tuple[int, ...], strides: tuple[int, ...], item_size: int
+) -> tuple[int, ...] | None:
+    """Another order of axes, in which the tensor is row-major with no gaps, if there is one."""
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    expected = layout.item_size
+    expected = item_size
     for axis in reversed(order):
         if shape[axis] != 1 and strides[axis] != expected:
             return None
         expected *= shape[axis]
-    return tuple(order)
+    return None if order == sorted(order) else tuple(order)
 
 
+@functools.lru_cache(maxsize=256)
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 @functools.lru_cache(maxsize=256)
-def reorder_scheme(scheme: Scheme, order: tuple[int, ...]) -> Scheme | None:
+def reorder_scheme(text: str, order: tuple[int, ...]) -> Scheme | None:
     """The scheme that makes the same groups once the axes are in `order`, if there is one."""
-    rank = len(order)
+    scheme, rank = as_scheme(text), len(order)
     if isinstance(scheme.block, tuple):
         if order[-2:] == (rank - 1, rank - 2):
             return dataclasses.replace(scheme, block=scheme.block[::-1])

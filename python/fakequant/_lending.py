@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _checks, _layout, _numpy_adapter
+from . import _checks, _numpy_adapter
 from ._adapters import FLOAT_DTYPES, Tensor, adapter_for
 from ._direct import Direct
 
@@ -61,7 +61,7 @@ def borrow(x: Tensor, axis: Any) -> Loan:
         check_memory("x", x)
     # The kernel refuses any other axis, in the caller's own terms.
     if not adapter.is_dense(x) and (axis is None or -x.ndim <= axis < x.ndim):
-        order = _layout.dense_order(adapter.layout(x))
+        order = adapter.dense_order(x)
         if order:
             x = adapter.permute(x, order)
             axis = None if axis is None else order.index(axis % x.ndim)

@@ -8,7 +8,7 @@ import numpy as np
 from . import _checks, _core
 from ._adapters import Random, Scales, Tensor
 from ._direct import Direct, Order
-from ._layout import Layout
+from ._layout import Layout, dense_order
 from ._scheme import Scheme
 
 
@@ -54,25 +54,29 @@ class _NumPy(Direct):
             seed = np.random.randint(2**63, dtype=np.int64)  # noqa: NPY002
         return int(seed.item()) % 2**64, None
 
+    def on_host(self, tensor: Tensor) -> bool:
+        return True
+
     def layout(self, tensor: Tensor) -> Layout:
         array = np.asarray(tensor)
         return Layout(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+    def dense_order(self, tensor: Tensor) -> Order | None:
+        return dense_order(tensor.shape, tensor.strides, tensor.itemsize)
 
     def is_dense(self, tensor: Tensor) -> bool:
         flags = tensor.flags
         usable = flags.c_contiguous and flags.aligned and tensor.dtype.isnative
         return usable and isinstance(tensor, np.ndarray)
 
-    def dense(self, tensor: Tensor) -> Tensor:
-        if self.is_dense(tensor):
-            return tensor
-        return np.array(tensor, dtype=tensor.dtype.newbyteorder("="), order="C")
-
     def permute(self, tensor: Tensor, order: Order) -> Tensor:
         return tensor.transpose(order)
 
     def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
         return np.empty(shape, dtype)
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        return np.empty(tensor.shape, tensor.dtype.newbyteorder("="))
 
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         target[...] = source
@@ -91,8 +95,24 @@ class _NumPy(Direct):
         random: Random,
         out: Tensor,
     ) -> Tensor:
+        target = np.empty(x.shape, x.dtype) if out is None else out
+        if _core.try_cast_array(x, format, rounding, saturate, random, target):
+            return target
         _check_writable(out)
         return self.run_cast(x, format, rounding, saturate, random, out)
+
+    def try_fake_quantize(
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        values: tuple[Any, ...],
+        random: Random,
+        clipped: bool,
+        out: Tensor,
+    ) -> Tensor:
+        target = np.empty(x.shape, x.dtype) if out is None else out
+        done = _core.try_fake_quantize_array(x, scheme._native, values, random, target)
+        return target if done else None
 
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor

@@ -153,6 +153,33 @@ def test_torch_scales():
     assert_same_bits(to_numpy(actual), expected, x)
 
 
+@each_dtype
+@pytest.mark.parametrize(("shape", "granularity"), GRANULARITIES, ids=str)
+def test_numbers_beside_a_torch_tensor(shape, granularity, dtype):
+    x, scheme = varied(shape, dtype), f"uint4:{granularity},symmetric=false"
+    expected = reference.fake_quantize(x, scheme, scale=0.3, zero_point=5)
+    for view in x, np.asfortranarray(x):
+        actual = fq.fake_quantize(to_torch(view), scheme, scale=0.3, zero_point=5)
+        assert_same_bits(to_numpy(actual), expected, x)
+
+
+@pytest.mark.parametrize("x_dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", "<f8", ">f4", "<i4", "<i8", ">i4", "<u4"])
+def test_dense_scales_of_other_dtypes(dtype, x_dtype):
+    x, scale = varied((6, 20), x_dtype), np.linspace(1, 7.3, 6).astype(dtype)
+    check(x, "int4:axis=0", scale=scale)
+    check(x, "int4:axis=0", scale=scale[1])
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, to_torch], ids=["numpy", "torch"])
+def test_values_that_only_look_like_numbers(wrap):
+    x = wrap(varied((4, 16)))
+    with pytest.raises(TypeError, match="scale must be a real number"):
+        fq.fake_quantize(x, "int8", scale=True)
+    with pytest.raises(ValueError, match="scale must be finite, got an integer beyond float64"):
+        fq.fake_quantize(x, "int8", scale=10**400)
+
+
 def last_of_four(good, bad, dtype=np.float32):
     return np.array([good, good, good, bad], dtype)
 

@@ -1,5 +1,7 @@
 """The result depends on an array's values and shape, never on how they lie in memory."""
 
+from itertools import permutations
+
 import fakequant as fq
 import numpy as np
 import pytest
@@ -109,6 +111,32 @@ def test_a_strided_out_leaves_its_gaps_alone():
     x, buffer = varied((4, 40)), np.full((4, 80), 99, np.float32)
     fq.fake_quantize(x, "mxfp4", out=buffer[:, ::2])
     assert np.all(buffer[:, 1::2] == 99)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(3, 17, 1, 149), (131, 2, 133), (260, 1030)], ids=str)
+def test_every_order_of_axes(shape, dtype):
+    """The lengths cut the squares and tiles of a transposition short."""
+    x, options = varied(shape, dtype), {"rounding": "stochastic", "seed": 7}
+    for order in permutations(range(x.ndim)):
+        view = x.transpose(order)
+        dense = view.copy()
+        expected = fq.cast(dense, "float8_e5m2", **options)
+        assert_same_bits(fq.cast(view, "float8_e5m2", **options), expected)
+        out = np.zeros_like(x).transpose(order)
+        assert_same_bits(fq.cast(dense, "float8_e5m2", out=out, **options), expected)
+        assert_same_bits(fq.quantize(view, "int8").codes, fq.quantize(dense, "int8").codes)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, to_torch], ids=["numpy", "torch"])
+@pytest.mark.parametrize("layout", ["fortran", "channels_last"])
+@pytest.mark.parametrize("scheme", [*SCHEMES, "uint12:block=4,symmetric=false"])
+def test_codes_and_scales_of_a_view_are_row_major(scheme, layout, wrap):
+    x, options = varied((3, 18, 37)), randomness(scheme)
+    q = fq.quantize(wrap(LAYOUTS[layout](x)), scheme, **options)
+    assert_same_bits(fq.dequantize(q), reference.fake_quantize(x, scheme, **options))
+    for field in q.codes, q.scale, q.zero_point:
+        assert field is None or np.asarray(field).flags.c_contiguous
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

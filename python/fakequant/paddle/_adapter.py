@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from typing import Any
 
 import paddle
 from paddle.base import core
+from paddle.base.framework import in_dygraph_mode
 from paddle.jit.marker import force_dynamic, not_to_static
 
 from .. import _core, _functional, _layout
@@ -15,7 +17,7 @@ from .._adapters import Random, Scales, Tensor, used_shapes
 from .._numpy_adapter import real_array
 from .._scheme import Scheme
 from . import _plugin
-from ._plugin import TENSOR_TYPES, dtype_name, needs_grad, run
+from ._plugin import TENSOR_TYPES, compiled, dtype_name, needs_grad, record_identity_gradient, run
 
 
 def _beside(like: Tensor, tensor: Tensor) -> Tensor:
@@ -26,8 +28,30 @@ def _beside(like: Tensor, tensor: Tensor) -> Tensor:
     return tensor._copy_to(like.place, like.place.is_cuda_pinned_place())
 
 
-def _draws(random: Random) -> str:
-    return f"seed={random.seed};offset={random.offset};random_bits={random.bits}"
+def _filled(value: float, dtype: Any, like: Tensor) -> Tensor:
+    """Made on the device, since a copy from the host would wait for a GPU."""
+    if paddle.in_dynamic_mode() and (place := like.place).is_cpu_place():
+        # In a quarter of the time of paddle.full.
+        return core.eager.ops.full([], value, getattr(paddle, dtype), place)
+    return _beside(like, paddle.full([], value, dtype))
+
+
+_DRAWS = "seed={};offset={};random_bits={}"
+
+
+# Writing these takes longer than a small kernel.
+@functools.lru_cache(maxsize=256)
+def _cast_options(format: _core.Format, rounding: str, saturate: bool, *draws: int) -> str:
+    return f"format={format.name};rounding={rounding};saturate={saturate};{_DRAWS.format(*draws)}"
+
+
+@functools.lru_cache(maxsize=256)
+def _scheme_options(scheme: str, *draws: int) -> str:
+    return f"scheme={scheme};{_DRAWS.format(*draws)}"
+
+
+def _options(scheme: Scheme, random: Random) -> str:
+    return _scheme_options(scheme._text, random.seed, random.offset, random.bits)
 
 
 def _layout_of(tensor: Tensor) -> _layout.Layout:
@@ -82,14 +106,17 @@ def _run_learned(
 
 
 class _Paddle:
+    is_traced = False
     dtype_name = staticmethod(dtype_name)
+
+    def takes_numbers(self, x: Tensor) -> bool:
+        return False
 
     def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
         if not isinstance(value, TENSOR_TYPES):
             values = real_array(name, value, dtype)
             if values.ndim == 0:
-                # Filled on the device, since a copy from the host would wait for a GPU.
-                return _beside(like, paddle.full([], values.item(), dtype))
+                return _filled(values.item(), dtype, like)
             return _beside(like, paddle.to_tensor(values))
         given = dtype_name(value.dtype)
         if given == "bool" or given.startswith("complex"):
@@ -118,17 +145,38 @@ class _Paddle:
         random: Random,
         out: Tensor,
     ) -> Tensor:
-        options = f"format={format.name};rounding={rounding};saturate={saturate};{_draws(random)}"
+        options = _cast_options(format, rounding, saturate, random.seed, random.offset, random.bits)
         if out is not None:
             return _run_into("cast", options, x, out, seed=random.seed_tensor)
         return run("cast", options, True, x=x, seed=random.seed_tensor)[0]
+
+    def try_fake_quantize(
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        values: tuple[Any, ...],
+        random: Random,
+        clipped: bool,
+        out: Tensor,
+    ) -> Tensor:
+        if out is not None or not isinstance(x, paddle.Tensor) or not in_dygraph_mode():
+            return None
+        for value in values:
+            if isinstance(value, paddle.Tensor) and not value.stop_gradient:
+                return None
+        records = needs_grad(x)
+        if records and clipped:
+            return None
+        options = _options(scheme, random)
+        result = compiled.try_fake_quantize(options, x, *values, random.seed_tensor)
+        return record_identity_gradient(x, result) if records and result is not None else result
 
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
     ) -> Tensor:
         if needs_grad(given.tensor_scale):
             raise ValueError("tensor_scale requires a gradient, but it is a constant; detach it")
-        options, seed = f"scheme={scheme};{_draws(random)}", random.seed_tensor
+        options, seed = _options(scheme, random), random.seed_tensor
         if out is not None:
             return _run_into("fake_quantize", options, x, out, **given._asdict(), seed=seed)
         if any(map(needs_grad, given)) and _is_complete(scheme, given):
@@ -142,14 +190,14 @@ class _Paddle:
         for name, tensor in given._asdict().items():
             if needs_grad(tensor):
                 raise ValueError(f"{name} requires a gradient, but it is a constant; detach it")
-        options = f"scheme={scheme};{_draws(random)}"
+        options = _options(scheme, random)
         inputs = _snapshot(given)._asdict()
         return run("quantize_backward", options, True, x=x, **inputs, seed=random.seed_tensor)[0]
 
     def quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random
     ) -> tuple[Tensor, Scales]:
-        options = f"scheme={scheme};{_draws(random)}"
+        options = _options(scheme, random)
         codes, scale, zero_point, tensor_scale = run(
             "quantize", options, False, x=x, **given._asdict(), seed=random.seed_tensor
         )

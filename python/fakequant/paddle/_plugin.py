@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -67,6 +66,20 @@ def needs_grad(tensor: paddle.Tensor | None) -> bool:
     return tensor is not None and not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
+@functools.cache
+def _identity_model() -> paddle.Tensor:
+    """An output of Paddle's own entry, whose node of autograd later calls copy."""
+    x = paddle.to_tensor([0.0], "float32", paddle.CPUPlace(), stop_gradient=False)
+    model: paddle.Tensor = core.pir.ops._run_custom_op("fakequant_cast", x, None, "format=int8")[0]
+    return model
+
+
+def record_identity_gradient(x: paddle.Tensor, out: paddle.Tensor) -> paddle.Tensor:
+    out.stop_gradient = False
+    compiled.record_identity_gradient(_identity_model(), x, out)
+    return out
+
+
 @unified
 def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[paddle.Tensor]:
     """Call an operator with its inputs in their registered order.
@@ -75,15 +88,18 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
     give them. The first input is never optional.
     """
     # Paddle aborts on an input of the wrong type while it builds a graph, so check here.
-    first: Any = None
+    values = tuple(inputs.values())
+    first = values[0]
     for argument, value in inputs.items():
-        if not isinstance(value, TENSOR_TYPES) and (first is None or value is not None):
+        if (value is not None or first is None) and not isinstance(value, TENSOR_TYPES):
             raise TypeError(f"{argument} must be a Paddle tensor, got {type(value).__name__}")
-        if first is None:
-            first = value
     if in_dygraph_mode():
-        if not any(map(needs_grad, islice(inputs.values(), differentiable))):
-            return _execute(name, options, *inputs.values())
+        if not (differentiable and any(map(needs_grad, values[:differentiable]))):
+            return _execute(name, options, *values)
+        if _has_identity_gradient(name):
+            outputs = _execute(name, options, *values)
+            record_identity_gradient(first, outputs[0])
+            return outputs
     elif not in_pir_mode():
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
     elif differentiable and first.ndim == 0:
@@ -91,9 +107,7 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
         inputs[next(iter(inputs))] = first.reshape([1])
         out, *others = run(name, options, differentiable, **inputs)
         return [out.reshape([]), *others]
-    outputs: list[paddle.Tensor] = core.pir.ops._run_custom_op(
-        "fakequant_" + name, *inputs.values(), options
-    )
+    outputs = core.pir.ops._run_custom_op("fakequant_" + name, *values, options)
     # Paddle would mark them all as needing a gradient.
     for output in outputs[bool(differentiable) :]:
         output.stop_gradient = True
@@ -104,3 +118,4 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
 compiled = load(Path(_core.__file__).parent / "paddle")
 # Runs an operator with no autograd.
 _execute: Callable[..., list[paddle.Tensor]] = compiled.execute
+_has_identity_gradient = functools.cache(compiled.has_identity_gradient)

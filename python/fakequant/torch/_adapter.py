@@ -8,16 +8,19 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from .. import _adapters, _checks, _core
-from .._adapters import Adapter, Random, Scales, Tensor, shaped
+from .._adapters import Adapter, Numbers, Random, Scales, Tensor, shaped
 from .._numpy_adapter import real_array
 from .._scheme import Scheme, as_scheme
 from . import _autograd
 from ._autograd import needs_grad
 from ._library import OPERATORS, random_arguments, scheme_arguments
-from ._memory import Memory, draw_seed, dtype_name
+from ._memory import Memory, draw_seed, dtype_name, with_huge_pages
 from ._memory import check_memory as _check_memory
 
 __all__ = ["ADAPTER", "_check_memory"]
+
+# Up to this many bytes, a needless copy costs less than an autograd.Function.
+_CHEAP_CLONE = 128 << 10
 
 
 def _check_out(out: Tensor, x: Tensor, given: tuple[Tensor, ...] = ()) -> None:
@@ -42,6 +45,17 @@ def _seed_copy(seed: Tensor, like: Tensor) -> Tensor:
 
 
 class _Eager(Memory):
+    def _usual_result(self, x: Tensor, clipped: bool) -> Tensor:
+        """A tensor for a kernel to fill, which has x's derivative already. None for another x."""
+        _check_memory("x", x)
+        if not (x.is_cpu and x.is_contiguous()) or x.is_neg():
+            return None
+        if not needs_grad(x):
+            return with_huge_pages(torch.empty_like(x))
+        # A clone passes derivatives on. A trace would take it for the whole call.
+        is_cheap = not clipped and x.nbytes <= _CHEAP_CLONE
+        return x.clone() if is_cheap and not torch._C._is_tracing() else None
+
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
             _check_memory(name, value)
@@ -64,17 +78,42 @@ class _Eager(Memory):
         random: Random,
         out: Tensor,
     ) -> Tensor:
-        _check_memory("x", x)
         if out is None:
+            result = self._usual_result(x, False)
+            if result is not None and _core.try_cast_tensor(
+                x, format, rounding, saturate, random, result
+            ):
+                return result
             return _autograd.straight_through(
                 x, lambda x: self.run_cast(x, format, rounding, saturate, random, None)
             )
+        _check_memory("x", x)
         _check_memory("out", out)
         _check_out(out, x)
         self.run_cast(x, format, rounding, saturate, random, out)
         # Autograd may have saved that tensor for a backward pass.
         increment_version(out)
         return out
+
+    def try_fake_quantize(
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        values: tuple[Any, ...],
+        random: Random,
+        clipped: bool,
+        out: Tensor,
+    ) -> Tensor:
+        for index, value in enumerate(values):
+            if value is not None and isinstance(value, torch.Tensor):
+                _check_memory(Scales._fields[index], value)
+                if value.requires_grad or value.is_neg() or needs_grad(value):
+                    return None
+        result = self._usual_result(x, clipped) if out is None else None
+        if result is None:
+            return None
+        done = _core.try_fake_quantize_tensor(x, scheme._native, values, random, result)
+        return result if done else None
 
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
@@ -83,7 +122,7 @@ class _Eager(Memory):
         if out is None:
             return _autograd.fake_quantize(self, x, scheme, given, random, clipped)
         _check_memory("out", out)
-        _check_out(out, x, given)
+        _check_out(out, x, () if type(given) is Numbers else given)
         self.run_fake_quantize(x, scheme, given, random, out)
         increment_version(out)
         return out
@@ -120,6 +159,12 @@ class _Traced:
     is_traced = True
     dtype_name = staticmethod(dtype_name)
     broadcast = staticmethod(ADAPTER.broadcast)
+
+    def takes_numbers(self, x: Tensor) -> bool:
+        return False
+
+    def try_fake_quantize(self, *arguments: Any, **keywords: Any) -> None:
+        return None
 
     def as_scales(self, name: str, value: Any, dtype: str, like: Tensor) -> Tensor:
         if type(value) in (int, float):
@@ -180,7 +225,7 @@ _TRACED = _Traced()
 
 
 def _find_traced(value: object) -> Adapter | None:
-    return _TRACED if is_compiling() and isinstance(value, torch.Tensor) else None
+    return _TRACED if isinstance(value, torch.Tensor) and is_compiling() else None
 
 
 _adapters.find_traced = _find_traced

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.autograd import forward_ad
 
-from .._adapters import Random, Scales, Tensor
+from .._adapters import Numbers, Random, Scales, Tensor
 from .._scheme import Scheme
 
 
@@ -69,18 +69,21 @@ def _own(result: Tensor) -> Tensor:
 
 def _save(ctx: Any, call: _Call, x: Tensor) -> None:
     kernels, scheme, given, random = call
-    ctx.rest = kernels, scheme, random
-    # An observer may move its scale in place before the backward pass.
-    saved = x, *[None if each is None else each.clone() for each in given]
+    if type(given) is Numbers:
+        ctx.rest, saved = call, [x]
+    else:
+        ctx.rest = kernels, scheme, None, random
+        # An observer may move its scale in place before the backward pass.
+        saved = [x, *[None if each is None else each.clone() for each in given]]
     ctx.save_for_backward(*saved)
     if forward_ad._current_level >= 0:
         ctx.save_for_forward(*saved)
 
 
 def _restore(ctx: Any) -> tuple[_Call, Tensor]:
-    kernels, scheme, random = ctx.rest
-    x, *given = ctx.saved_tensors
-    return _Call(kernels, scheme, Scales(*given), random), x
+    kernels, scheme, numbers, random = ctx.rest
+    x, *tensors = ctx.saved_tensors
+    return _Call(kernels, scheme, numbers or Scales(*tensors), random), x
 
 
 class _Identity(torch.autograd.Function):
@@ -211,14 +214,15 @@ def check_gradient_scales(given: Scales) -> None:
 def fake_quantize(
     kernels: Kernels, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool
 ) -> Tensor:
-    if given.tensor_scale is not None:
+    if type(given) is not Numbers:
         check_tensor_scale(given)
-    call = _Call(kernels, scheme, given, random)
-    step = given.range if given.scale is None else given.scale
-    if needs_grad(step) or needs_grad(given.zero_point):
-        return _Learned.apply(x, step, given.zero_point, call, clipped)
+        step = given.range if given.scale is None else given.scale
+        if needs_grad(step) or needs_grad(given.zero_point):
+            call = _Call(kernels, scheme, given, random)
+            return _Learned.apply(x, step, given.zero_point, call, clipped)
     if not needs_grad(x):
-        return call.quantize(x)
+        return kernels.run_fake_quantize(x, scheme, given, random, None)
+    call = _Call(kernels, scheme, given, random)
     return _Clipped.apply(x, call, None) if clipped else _Identity.apply(x, call.quantize)
 
 

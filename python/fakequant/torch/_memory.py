@@ -1,16 +1,18 @@
 """Lends the memory of torch tensors, on the CPU or a GPU, to the kernels through DLPack."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .. import _core
 from .._adapters import Tensor
 from .._direct import Direct, Order
-from .._layout import Layout
+from .._layout import Layout, dense_order
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# From this many bytes NumPy asks for huge pages too.
+_LARGE = 4 << 20
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
@@ -35,8 +37,16 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def with_huge_pages(fresh: Tensor) -> Tensor:
+    if fresh.nbytes >= _LARGE and fresh.is_cpu:
+        _core.advise_huge_pages(Memory.lend(fresh))
+    return fresh
+
+
 class Memory(Direct):
     dtype_name = staticmethod(functools.cache(dtype_name))
+    # Unlike Tensor.__dlpack__, this makes no stream wait for another.
+    lend = staticmethod(torch.to_dlpack)  # type: ignore[attr-defined]
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         single = tensor.reshape(()) if tensor.ndim else tensor
@@ -47,36 +57,30 @@ class Memory(Direct):
         strides = tuple(stride * size for stride in tensor.stride())
         return Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
 
-    def is_dense(self, tensor: Tensor) -> bool:
-        return bool(tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor()))
+    def dense_order(self, tensor: Tensor) -> Order | None:
+        return dense_order(tensor.shape, tensor.stride(), 1)
 
-    def dense(self, tensor: Tensor) -> Tensor:
-        if self.is_dense(tensor):
-            return tensor
-        return self.empty(tensor.shape, tensor.dtype, tensor).copy_(tensor.detach())
+    def on_host(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu
+
+    def is_dense(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_contiguous() and not (tensor.is_neg() or tensor._is_zerotensor())
 
     def permute(self, tensor: Tensor, order: Order) -> Tensor:
         return tensor.permute(order)
 
     def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        return torch.empty(shape, dtype=dtype, device=like.device)
+        return with_huge_pages(torch.empty(shape, dtype=dtype, device=like.device))
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        if tensor.is_contiguous():
+            # In a third of the time of torch.empty.
+            return with_huge_pages(torch.empty_like(tensor))
+        return self.empty(tensor.shape, tensor.dtype, tensor)
 
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
-        return target.copy_(source)
-
-    def lend(self, tensor: Tensor) -> Any:
-        # Unlike Tensor.__dlpack__, this makes no stream wait for another.
-        return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
-
-    def _map(self, x: Tensor, out: Tensor, kernel: Callable[[Any, Any], None]) -> Tensor:
-        if out is not None:
-            return super()._map(x, out, kernel)
-        # The usual call, by a shorter way: empty_like takes a third of the time of empty.
-        x = self.dense(x)
-        out = torch.empty_like(x)
-        kernel(self.lend(x), self.lend(out))
-        return out
+        return target.copy_(source.detach())
 
     def queue(self, like: Tensor) -> Any:
         if like.is_cpu:

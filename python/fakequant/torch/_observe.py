@@ -36,8 +36,8 @@ def observe(
     first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
     # Channels keep their order when the axes change theirs, and blocks do not.
     if parsed.block is None and not ADAPTER.is_dense(x):
-        order, native, _ = ADAPTER._plan(x, parsed, Scales(), None)
-        x = x if order is None else x.permute(order)
+        order, moved, _ = ADAPTER._reorder(x, parsed, Scales())
+        x, native = x if order is None else x.permute(order), moved._native
     lend = ADAPTER.lend
     _core.observe(
         lend(ADAPTER.dense(x)),

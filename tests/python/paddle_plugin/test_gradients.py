@@ -46,6 +46,20 @@ def assert_equal(actual, expected):
     np.testing.assert_array_equal(actual.astype("float64").numpy(), expected)
 
 
+def test_each_identity_gradient_reaches_its_own_input():
+    inputs = [tensor(np.ones((2, n), dtype)) for n, dtype in enumerate(["f8", "f4", "f8"], 1)]
+    for x in inputs:
+        x.stop_gradient = False
+    outputs = [fq.fake_quantize((x + x).T, "int8") for x in inputs]
+    outputs[1].register_hook(lambda gradient: gradient * 10)
+    for n, out in reversed(list(enumerate(outputs, 1))):
+        assert not out.is_leaf
+        (out * n).sum().backward()
+    for x, expected in zip(inputs, [2, 40, 6], strict=True):
+        assert x.grad.dtype == x.dtype
+        assert_equal(x.grad, np.full(x.shape, expected))
+
+
 def test_single_values(trace):
     def function(x, scale, zero_point):
         return fq.fake_quantize(
