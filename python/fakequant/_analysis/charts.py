@@ -23,9 +23,11 @@ class Scale:
 
     def __init__(self, rows: Sequence[Row]) -> None:
         ratios = [row.snr_db for row in rows if row.snr_db < math.inf] or [0]
-        self.low = 10 * math.floor(min(ratios) / 10)
-        self.high = max(min(10 * math.ceil(max(ratios) / 10), _MOST_DB), self.low + 10)
-        self.ticks = list(range(self.low, self.high + 1, 10))
+        least, most = min(ratios), min(max(ratios), _MOST_DB)
+        step = 5 if most - least < 30 else 10
+        self.low = step * math.floor(least / step)
+        self.high = max(step * math.ceil(most / step), self.low + step)
+        self.ticks = list(range(self.low, self.high + 1, step))
 
     def share(self, snr_db: float) -> float:
         return min((snr_db - self.low) / (self.high - self.low), 1)
@@ -63,8 +65,8 @@ def histogram(counts: np.ndarray, scheme: Scheme) -> dict[str, Any]:
             value = math.log2(value) if value > 0 else axis.low
         return round(100 * (value - axis.low) / (axis.high - axis.low), 2)
 
-    # Logarithmic, or the few outliers that set a scale would not show.
-    heights = 96 * np.log1p(counts) / math.log1p(max(counts.max(), 1))
+    # Every bar that holds a value shows, since a few outliers may have set the scale.
+    heights = 92 * np.sqrt(counts / max(counts.max(), 1)) + 4 * (counts > 0)
     bars = (f"V{100 - each:.1f}H{100 * (i + 1) / BINS:.2f}" for i, each in enumerate(heights))
     values, stride = grid_values(scheme.format)
     least = info.smallest_subnormal or 1

@@ -29,9 +29,13 @@ class Entry(NamedTuple):
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    # Only now, since it is slow to load.
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
 
 
 def _on_host(tensor: Tensor, dtype: str) -> np.ndarray:

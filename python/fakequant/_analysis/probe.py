@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from .grid import count_on_grid
 def labelled(schemes: SchemeLike | Iterable[SchemeLike]) -> dict[str, Scheme]:
     """Each distinct scheme, by its text."""
     several = isinstance(schemes, Iterable) and not isinstance(schemes, str)
-    parsed = [as_scheme(each) for each in (schemes if several else [schemes])]  # type: ignore[union-attr, list-item]
+    given: Any = schemes if several else [schemes]
+    parsed = [as_scheme(each) for each in given]
     if not parsed:
         raise ValueError("schemes must hold at least one scheme, got none")
     return {str(each): each for each in parsed}

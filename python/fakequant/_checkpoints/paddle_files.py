@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._analysis.entries import Entry, entries_in, leaves, numpy_dtype
-from .limits import Refusal
+from .limits import Refusal, check_limit
 from .pickles import STAND_INS, built
 
 # Under protocols 2 and 3, Paddle cuts a tensor of over 1 GiB into slices, and lists them here.
@@ -37,8 +37,9 @@ class _Unpickler(pickle.Unpickler):
 def _restored(leaf: object) -> object:
     value = built(leaf)
     # Paddle has no uint16 of its own.
-    is_bfloat16 = isinstance(value, np.ndarray) and value.dtype == np.uint16
-    return value.view(numpy_dtype("bfloat16")) if is_bfloat16 else value  # type: ignore[attr-defined]
+    if isinstance(value, np.ndarray) and value.dtype == np.uint16:
+        return value.view(numpy_dtype("bfloat16"))
+    return value
 
 
 def read_paddle(path: Path, limit: int) -> list[Entry]:
@@ -47,5 +48,6 @@ def read_paddle(path: Path, limit: int) -> list[Entry]:
     if isinstance(saved, dict):
         for name, cut in saved.pop(_SLICED, {}).items():
             slices = [saved.pop(each).build() for each in cut["slices"]]
+            check_limit(name, sum(each.nbytes for each in slices), limit)
             saved[name] = np.concatenate(slices).reshape(cut["OriginShape"])
     return entries_in({name or path.stem: _restored(leaf) for name, leaf in leaves(saved)})

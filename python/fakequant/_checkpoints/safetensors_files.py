@@ -25,8 +25,8 @@ _DTYPES = {
 
 
 def read_safetensors(path: Path, limit: int) -> list[Entry]:
-    # This checks the header against the file. Mapped pages would stay resident once read.
-    file = safe_open(path, "numpy", backend="pread")
+    # Opening checks the header against the file. With mmap, what was read would stay resident.
+    file: Any = safe_open(path, "numpy", backend="pread")
 
     @functools.cache
     def header() -> tuple[int, Any]:

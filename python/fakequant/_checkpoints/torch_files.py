@@ -15,7 +15,7 @@ from .pickles import STAND_INS, built
 def read_torch(path: Path, limit: int) -> list[Entry]:
     if not zipfile.is_zipfile(path):
         # Recent versions of torch refuse to read the older format with weights_only.
-        raise Refusal("it is truncated, is not from torch.save, or is in its format of before 1.6")
+        raise Refusal("it is truncated, not from torch.save, or in the format before PyTorch 1.6")
     with zipfile.ZipFile(path) as archive:
         records = archive.infolist()
     compressed = [each for each in records if each.compress_type != zipfile.ZIP_STORED]

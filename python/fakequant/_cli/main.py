@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
         print(f"fakequant: {printable(str(error) or 'out of memory')}", file=sys.stderr)
         return 1
     return 0

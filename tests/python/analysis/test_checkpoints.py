@@ -255,4 +255,4 @@ def test_paths_that_are_no_checkpoint(command):
     assert "holds no tensors" in command.refusal("analyze", "b.pt")
     assert "name one: a.pt, b.pt" in command.refusal("analyze", ".")
     torch.save(torch.ones(3), "b.pt", _use_new_zipfile_serialization=False)
-    assert "format of before 1.6" in command.refusal("analyze", "b.pt")
+    assert "before PyTorch 1.6" in command.refusal("analyze", "b.pt")

@@ -75,11 +75,12 @@ def test_names_cannot_steer_the_terminal(command):
 
 
 def test_a_closed_pipe_and_an_ascii_terminal_end_quietly(command):
-    np.savez("m.npz", é=X)
+    # In a new process, NumPy does not yet know bfloat16.
+    save_file({"é": X.astype(ml_dtypes.bfloat16)}, "m.safetensors")
     reader, writer = os.pipe()
     os.close(reader)
     result = subprocess.run(
-        [sys.executable, "-m", "fakequant", "analyze", "m.npz", "--report", "r.html"],
+        [sys.executable, "-m", "fakequant", "analyze", "m.safetensors", "--report", "r.html"],
         stdout=writer,
         stderr=subprocess.PIPE,
         env=os.environ | {"PYTHONIOENCODING": "ascii"},
