@@ -17,10 +17,9 @@ MAKEFLAGS += --no-print-directory
 .PHONY: build demo test test-debug test-asan test-tsan test-arm test-fuzz test-install test-huge \
   bench lint lint-python lint-cpp
 
-# Without --no-compile, pip would compile thousands of modules that nothing imports.
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --no-compile -r $<
+	"$(BIN)/pip" install -r $<
 	touch $@
 
 # $(call install,TESTS,BENCHMARKS) builds what has changed, and installs the package as editable.
