@@ -115,5 +115,7 @@ def test_the_demo_from_the_wheel(run, python, wheel):
 def test_the_demo_from_git(run, folder):
     """Of the last commit, not of the working tree."""
     python = new_python(folder / "for_git")
-    install(run, python, f"fakequant[demo] @ git+{ROOT.as_uri()}")
+    install(run, python, f"git+{ROOT.as_uri()}")
+    # Adds the extra to what is installed. Older pips refuse "name[extra] @" before a local URL.
+    install(run, python, "fakequant[demo]")
     check_demo(run, python)
