@@ -87,6 +87,7 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
     `differentiable` counts the leading inputs that get a gradient, which only the first output can
     give them. The first input is never optional.
     """
+    outputs: list[paddle.Tensor]
     # Paddle aborts on an input of the wrong type while it builds a graph, so check here.
     values = tuple(inputs.values())
     first = values[0]

@@ -46,7 +46,7 @@ def with_huge_pages(fresh: Tensor) -> Tensor:
 class Memory(Direct):
     dtype_name = staticmethod(functools.cache(dtype_name))
     # Unlike Tensor.__dlpack__, this makes no stream wait for another.
-    lend = staticmethod(torch.to_dlpack)  # type: ignore[attr-defined]
+    lend = staticmethod(torch.to_dlpack)  # type: ignore[assignment, attr-defined]
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         single = tensor.reshape(()) if tensor.ndim else tensor
