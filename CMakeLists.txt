@@ -51,7 +51,7 @@ target_compile_options(fakequant_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${
 find_package(Threads REQUIRED)
 file(GLOB host_sources CONFIGURE_DEPENDS core/*.cc funcs/*.cc)
 add_library(fakequant_host OBJECT ${host_sources} funcs/cpu/backend.cc funcs/cpu/schedule.cc
-                                  funcs/cpu/count.cc)
+                                  funcs/cpu/count.cc funcs/cpu/percentile.cc)
 target_link_libraries(fakequant_host PUBLIC fakequant_options Threads::Threads)
 include(InstructionSets)
 

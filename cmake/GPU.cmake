@@ -5,7 +5,8 @@
 
 set(FAKEQUANT_HIP_ARCHITECTURES "gfx90a;gfx1030" CACHE STRING "The AMD GPUs to compile for")
 set(FAKEQUANT_GPU_BUILT "")
-set(gpu_source ${PROJECT_SOURCE_DIR}/funcs/gpu/backend.cu)
+set(gpu_sources ${PROJECT_SOURCE_DIR}/funcs/gpu/backend.cu
+                ${PROJECT_SOURCE_DIR}/funcs/gpu/percentile.cu)
 
 function(fakequant_add_absent platform reason)
   string(TOLOWER absent_${platform} name)
@@ -19,7 +20,7 @@ function(fakequant_add_absent platform reason)
 endfunction()
 
 function(fakequant_add_cuda)
-  add_library(fakequant_cuda OBJECT ${gpu_source})
+  add_library(fakequant_cuda OBJECT ${gpu_sources})
   target_link_libraries(fakequant_cuda PRIVATE fakequant_options)
   target_compile_definitions(fakequant_cuda PRIVATE FAKEQUANT_BACKEND=cuda FAKEQUANT_PLATFORM=CUDA)
   target_compile_options(fakequant_cuda PRIVATE --fmad=false --prec-div=true --ftz=false
@@ -40,25 +41,30 @@ endfunction()
 function(fakequant_add_hip)
   find_program(FAKEQUANT_HIPCC hipcc PATHS /opt/rocm/bin)
   find_library(FAKEQUANT_HIP_RUNTIME amdhip64 PATHS /opt/rocm/lib)
-  if(NOT FAKEQUANT_HIPCC OR NOT FAKEQUANT_HIP_RUNTIME)
-    message(FATAL_ERROR "FAKEQUANT_HIP is ON, but hipcc or libamdhip64 was not found. "
-                        "Debian's packages are hipcc, libamdhip64-dev and rocm-device-libs.")
+  find_path(FAKEQUANT_ROCPRIM rocprim/rocprim.hpp PATHS /opt/rocm/include)
+  if(NOT FAKEQUANT_HIPCC OR NOT FAKEQUANT_HIP_RUNTIME OR NOT FAKEQUANT_ROCPRIM)
+    message(FATAL_ERROR "FAKEQUANT_HIP is ON, but hipcc, libamdhip64 or rocPRIM was not found. "
+                        "Debian's packages are hipcc, libamdhip64-dev, rocm-device-libs and "
+                        "librocprim-dev.")
   endif()
   list(TRANSFORM FAKEQUANT_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE architectures)
-  set(object ${PROJECT_BINARY_DIR}/fakequant_hip.o)
-  add_custom_command(
-    OUTPUT ${object}
-    COMMAND ${FAKEQUANT_HIPCC} -std=c++17 -O3 -fPIC -fvisibility=hidden ${architectures}
-            -ffp-contract=off -fhip-fp32-correctly-rounded-divide-sqrt
-            -fno-gpu-flush-denormals-to-zero -Wall -Wextra $<$<BOOL:${FAKEQUANT_WERROR}>:-Werror>
-            -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -DFAKEQUANT_USE_HIP
-            -DFAKEQUANT_BACKEND=hip -DFAKEQUANT_PLATFORM=HIP
-            -MD -MF ${object}.d -c ${gpu_source} -o ${object}
-    DEPENDS ${gpu_source}
-    DEPFILE ${object}.d
-    COMMENT "Building HIP object fakequant_hip.o"
-    COMMAND_EXPAND_LISTS VERBATIM)
-  target_sources(fakequant PRIVATE ${object})
+  foreach(source ${gpu_sources})
+    cmake_path(GET source STEM name)
+    set(object ${PROJECT_BINARY_DIR}/fakequant_hip_${name}.o)
+    add_custom_command(
+      OUTPUT ${object}
+      COMMAND ${FAKEQUANT_HIPCC} -std=c++17 -O3 -fPIC -fvisibility=hidden ${architectures}
+              -ffp-contract=off -fhip-fp32-correctly-rounded-divide-sqrt
+              -fno-gpu-flush-denormals-to-zero -Wall -Wextra $<$<BOOL:${FAKEQUANT_WERROR}>:-Werror>
+              -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -DFAKEQUANT_USE_HIP
+              -idirafter ${FAKEQUANT_ROCPRIM} -DFAKEQUANT_BACKEND=hip -DFAKEQUANT_PLATFORM=HIP
+              -MD -MF ${object}.d -c ${source} -o ${object}
+      DEPENDS ${source}
+      DEPFILE ${object}.d
+      COMMENT "Building HIP object fakequant_hip_${name}.o"
+      COMMAND_EXPAND_LISTS VERBATIM)
+    target_sources(fakequant PRIVATE ${object})
+  endforeach()
   target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:${FAKEQUANT_HIP_RUNTIME}>)
   message(STATUS "fakequant: the HIP backend is built for ${FAKEQUANT_HIP_ARCHITECTURES}")
 endfunction()

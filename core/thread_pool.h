@@ -5,6 +5,9 @@
 
 namespace fakequant::internal {
 
+// Less work does not repay waking a thread.
+constexpr int64_t kLeastElementsPerThread = 1 << 17;
+
 // Calls task(i) for each i below `count`, on the caller and up to `most_threads` - 1 workers.
 // Tasks start in order. If any throws, so does this.
 //

@@ -24,6 +24,7 @@ struct Binning {
   int bits;
   // For each side. With none, the row ends before kZeroCell.
   int bins;
+  // Less than 2^16.
   int width;
 };
 
@@ -98,8 +99,9 @@ FQ_INLINE Keys CellOfBin(Keys bin, Keys side, const Binning& binning) {
   return int{kTopBinCell} + (binning.signs == Signs::kApart ? below_top * 2 + side : below_top);
 }
 
-template <typename V>
-FQ_INLINE KeysOf<V> CellOfValue(V value, const Binning& binning, int rung_offset) {
+// `rung_offset` is one number, or one for each lane.
+template <typename V, typename Offset>
+FQ_INLINE KeysOf<V> CellOfValue(V value, const Binning& binning, Offset rung_offset) {
   using Keys = KeysOf<V>;
   const V magnitude = Abs(value);
   const Keys bin = BinOfRung(LogCode(magnitude, binning.bits) + rung_offset, binning.bits);

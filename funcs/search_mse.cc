@@ -187,9 +187,10 @@ Extent MseSearch::operator()(const Histogram& histogram) const {
   // A wider range may put a float format's levels nearer the values, and a power-of-two scale may
   // clip even the covering one. Evenly spaced levels gain only by luck, which soon runs out.
   const bool evenly = scheme_.format.is_integer() && plan_.method != ScaleMethod::kPowerOfTwo;
-  for (int index = 1; index <= kCandidatesPerOctave / (evenly ? 32 : 1); ++index) {
-    attempt(index, 1e-3);
-  }
+  const int wider = evenly ? kCandidatesPerOctave / 32 : kCandidatesPerOctave;
+  // The luck of a thinned format is not that of the real one.
+  const bool thinned = fineness_ < 1 && plan_.method != ScaleMethod::kPowerOfTwo;
+  for (int index = 1; !thinned && index <= wider; ++index) attempt(index, 1e-3);
   return best;
 }
 

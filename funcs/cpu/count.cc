@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/checks.h"
 #include "core/thread_pool.h"
 
 namespace fakequant::host {
 namespace {
 
-constexpr int64_t kLeastElementsPerThread = 1 << 17;
 // With fewer channels, threads share them, and each counts into its own copy of the histograms.
 constexpr int64_t kLeastChannelsPerThread = 8;
 constexpr int64_t kLeastRun = 32;
@@ -21,6 +21,9 @@ auto CountSlabFor([[maybe_unused]] const CPUContext& context) {
 #endif
   return baseline::CountSlab<T>;
 }
+
+// The widest packet holds 32 cells.
+int64_t WholePackets(int64_t count) { return CeilDivide(count, 32) * 32; }
 
 // Narrows `length` to one of its parts, and returns where that starts.
 int64_t TakePart(int64_t& length, int64_t part, int64_t parts) {
@@ -39,11 +42,13 @@ void Count(const CPUContext& context, const CountJob<ScaleType<T>>& job) {
   const int64_t parts =
       std::clamp<int64_t>(tiling.size / kLeastElementsPerThread, 1, GetNumThreads());
   const bool shares_channels = tiling.groups < kLeastChannelsPerThread * parts;
-  const bool transposes = tiling.tile_cols < std::min(kLeastRun, tiling.rows);
+  const bool by_columns = tiling.tile_cols < std::min(kLeastRun, tiling.rows);
 
   // Memory comes first, so that a lack of it changes nothing.
-  constexpr int64_t kStrip = kStripColumns * kStripPitch;
-  const Scratch strips = transposes ? context.Allocate(parts * kStrip * sizeof(W)) : nullptr;
+  const int64_t pitch = WholePackets(std::min(tiling.cols, kStripColumns)) + 1;
+  const int64_t strip_size = pitch * WholePackets(std::min(tiling.rows, kStripRows));
+  const Scratch strips =
+      by_columns ? context.Allocate(parts * strip_size * sizeof(uint16_t)) : nullptr;
   const int64_t cells = tiling.groups * width;
   std::vector<int64_t> copies(shares_channels ? (parts - 1) * cells : 0);
 
@@ -63,8 +68,9 @@ void Count(const CPUContext& context, const CountJob<ScaleType<T>>& job) {
                                          : TakePart(slab.run, part, parts);
       if (part > 0) slab.cells = &copies[(part - 1) * cells];
     }
-    CountSlabFor<T>(context)(static_cast<const T*>(job.x), slab, job.binning,
-                             transposes ? static_cast<W*>(strips.get()) + part * kStrip : nullptr);
+    Strip strip = {static_cast<uint16_t*>(strips.get()), pitch};
+    if (by_columns) strip.cells += part * strip_size;
+    CountSlabFor<T>(context)(static_cast<const T*>(job.x), slab, job.binning, strip);
   });
   for (size_t at = 0; at < copies.size(); at += width) {
     int64_t* const row = job.cells + at % cells;

@@ -18,20 +18,26 @@ struct Slab {
   int64_t* cells;
 };
 
-// Where runs are short, a strip of columns is transposed, so that one histogram at a time is in
-// cache. The padding keeps the columns from sharing cache sets.
-constexpr int64_t kStripColumns = 32;
+// Where runs are short, the cells of a strip of columns are found first and counted afterwards, so
+// that one histogram at a time is in cache. A narrower strip would wait for a new page at each row.
+constexpr int64_t kStripColumns = 512;
 constexpr int64_t kStripRows = 4096;
-constexpr int64_t kStripPitch = kStripRows + 16;
+
+// Room for a strip's cells, with its rows and columns rounded up to whole packets.
+struct Strip {
+  uint16_t* cells;
+  // The columns that it has room for. An odd number keeps rows from sharing cache sets.
+  int64_t pitch;
+};
 
 }  // namespace fakequant::internal
 
-// `strip` is null, or else has kStripColumns * kStripPitch elements and is used.
+// It goes by columns if the strip has cells, and else by runs.
 #define FAKEQUANT_DECLARE_COUNT(isa)                                                       \
   namespace fakequant::isa {                                                               \
   template <typename T>                                                                    \
   void CountSlab(const T* x, const internal::Slab& slab, const internal::Binning& binning, \
-                 ScaleType<T>* strip);                                                     \
+                 const internal::Strip& strip);                                            \
   }
 
 FAKEQUANT_DECLARE_COUNT(baseline)

@@ -41,6 +41,12 @@ void Count(const Context& /*context*/, const CountJob<ScaleType<T>>& /*job*/) {
   Refuse();
 }
 
+template <typename T>
+void Select(const Context& /*context*/, const T* /*x*/, const Tiling& /*tiling*/,
+            double /*percentile*/, ScaleType<T>* /*out*/) {
+  Refuse();
+}
+
 template <typename Op>
 void ForEach(const Context& /*context*/, int64_t /*count*/, const Op& /*op*/) {
   Refuse();
@@ -49,6 +55,7 @@ void ForEach(const Context& /*context*/, int64_t /*count*/, const Op& /*op*/) {
 }  // namespace fakequant::FAKEQUANT_BACKEND
 
 #include "funcs/instantiate.h"
+#include "funcs/percentile_body.h"
 
 namespace fakequant {
 
@@ -58,5 +65,6 @@ FAKEQUANT_API GPUStatus QueryGPU<FAKEQUANT_PLATFORM>() {
 }
 
 FAKEQUANT_INSTANTIATE(GPUContext<FAKEQUANT_PLATFORM>);
+FAKEQUANT_INSTANTIATE_PERCENTILE(GPUContext<FAKEQUANT_PLATFORM>);
 
 }  // namespace fakequant

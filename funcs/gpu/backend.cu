@@ -1,11 +1,13 @@
-// Every functor on a GPU. This file is compiled once for each platform, with FAKEQUANT_BACKEND as
-// its namespace. It only queues kernels: it never waits for the device or allocates on it.
+// Every functor on a GPU, but for that of percentile.cu. This file is compiled once for each
+// platform, with FAKEQUANT_BACKEND as its namespace. It only queues kernels: it never waits for the
+// device or allocates on it.
 
 #include "funcs/gpu/platform.h"
 
 #include <algorithm>
 
 #include "funcs/gpu/count_kernel.h"
+#include "funcs/gpu/for_each.h"
 #include "funcs/gpu/kernels.h"
 #include "funcs/gpu/learn_kernel.h"
 #include "funcs/gpu/schedule.h"
@@ -15,12 +17,6 @@ namespace fakequant::FAKEQUANT_BACKEND {
 template <typename... Pointers>
 bool AreAligned(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % kVectorBytes == 0;
-}
-
-template <typename Op>
-void ForEach(const Context& context, int64_t count, const Op& op) {
-  const int64_t blocks = std::min(CeilDivide(count, kThreads), kEnoughBlocks);
-  Launch(context, ForEachKernel<Op>, {blocks, count <= kWarp ? kWarp : kThreads, 0}, op, count);
 }
 
 template <typename W>

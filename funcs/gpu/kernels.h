@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernels, but for that of funcs/gpu/learn_kernel.h. docs/gpu.md says which shapes reach which.
+// The kernels that work on panels. docs/gpu.md says which shapes reach which.
 
 #include "funcs/gpu/access.h"
 #include "funcs/gpu/panel.h"
@@ -122,16 +122,6 @@ void MapKernel(Job<ScaleType<T>> job, KeyArrays<ScaleType<T>> keys, Layout layou
     FinishRound<kFull>(job, panel, round, packs, steps);
     if (--round < 0) break;
     StartRound<kFull>(RereadFirst(job), panel, round, packs);
-  }
-}
-
-template <typename Op>
-FQ_KERNEL(kThreads, 1)
-void ForEachKernel(Op op, int64_t count) {
-  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
-  FQ_UNROLL_BY(1)
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride) {
-    RereadFirst(op)(i);
   }
 }
 

@@ -6,5 +6,6 @@
 #include "fakequant/format.h"
 #include "fakequant/functors.h"
 #include "fakequant/paddle_functors.h"
+#include "fakequant/percentile.h"
 #include "fakequant/scheme.h"
 #include "fakequant/tensor.h"

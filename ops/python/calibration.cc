@@ -1,4 +1,4 @@
-// What fakequant.Calibrator is made of.
+// What fakequant.Calibrator and fakequant.abs_percentile are made of.
 
 #include "kernels/calibration.h"
 
@@ -41,6 +41,13 @@ void Histogram(const Input& x, const Calibration& calibration, const Output& his
                 at.Plain("histograms", histograms));
 }
 
+void AbsPercentile(const Input& x, std::optional<int> axis, double percentile, const Output& out,
+                   const Queue& queue) {
+  const Place at(x);
+  RunWithoutGil(kernels::AbsPercentile, at.Device(queue), at.Values("x", x), axis, percentile,
+                at.Plain("out", out));
+}
+
 void Merge(const Calibration& calibration, const HostArray<const int64_t>& from,
            const HostArray<int64_t>& into) {
   RunWithoutGil(MergeHistograms, calibration, ViewOf(from), ViewOf(into));
@@ -65,6 +72,8 @@ void BindCalibration(nb::module_& module) {
       .def("merge", &Merge, exact, exact)
       .def("search", &Search, exact, exact, exact);
   Define(module, "histogram", Histogram);
+  module.def("abs_percentile", &AbsPercentile, exact, nb::arg().none(), exact, exact,
+             nb::arg().none());
 }
 
 }  // namespace fakequant::python

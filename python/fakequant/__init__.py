@@ -8,6 +8,7 @@ from ._calibrator import Calibrated, Calibrator
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
 from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
 from ._packed import load_packed, save_packed
+from ._percentile import abs_percentile
 from ._scheme import Scheme
 from ._settings import backend_info, get_num_threads, set_num_threads
 
@@ -22,6 +23,7 @@ __all__ = [
     "IntFormat",
     "Quantized",
     "Scheme",
+    "abs_percentile",
     "analyze",
     "backend_info",
     "cast",

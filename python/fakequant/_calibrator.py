@@ -9,10 +9,10 @@ import numpy as np
 from . import _checks, _core
 from ._adapters import Scales, Tensor
 from ._functional import quantize
-from ._lending import Loan, borrow
+from ._lending import Loan, borrow, outside_graphs
 from ._scheme import Scheme, SchemeLike, as_scheme
 
-# Of pickled histograms. Raise it when funcs/histogram.h or ChooseBinning gives a cell a new meaning.
+# Of pickled histograms. It rises when funcs/histogram.h or ChooseBinning changes what a cell means.
 _LAYOUT_VERSION = 1
 
 
@@ -90,6 +90,7 @@ class Calibrator:
     def percentile(self) -> float | None:
         return self._native.percentile if self.method == "percentile" else None
 
+    @outside_graphs
     def update(self, x: Tensor) -> None:
         """Counts the values of x. If it fails or is interrupted, it counts all of them or none."""
         axis = None if _has_tensor_scale(self._scheme) else self._scheme.axis

@@ -1,14 +1,33 @@
 """Any framework's tensor, lent to a kernel that reduces it channel by channel, in any order."""
 
+import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from . import _checks, _numpy_adapter
-from ._adapters import FLOAT_DTYPES, Tensor, adapter_for
+from ._adapters import FLOAT_DTYPES, Tensor, adapter_for, scale_dtype
 from ._direct import Direct
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def outside_graphs(function: Callable[P, R]) -> Callable[P, R]:
+    """A borrower needs real memory, so torch.compile has to call it between two graphs."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        eager = function
+        if torch is not None and torch.compiler.is_compiling():
+            eager = torch.compiler.disable(function)
+        return eager(*arguments, **options)
+
+    return call
 
 
 @dataclass(frozen=True)
@@ -35,13 +54,13 @@ class Loan:
         return array if self.queue is None else self._memory.lend(array)
 
 
-def _paddle_values(x: Tensor) -> Any:
+def _paddle_values(x: Tensor, dtype: str) -> Any:
     """Paddle lends no stream or allocator to Python, so its GPU tensors come to the host."""
     paddle = sys.modules["paddle"]
     if not isinstance(x, paddle.Tensor):
         raise _checks.wrong_type("x", "a tensor that holds data, outside a static graph", x)
     if 0 in x.shape:
-        return np.empty(x.shape, np.float32)
+        return np.empty(x.shape, scale_dtype(dtype))
     if not (x.is_dense() and x._is_initialized()):
         raise ValueError("x must be a dense tensor that holds data")
     return paddle.utils.dlpack.to_dlpack(x.detach().cpu().contiguous())
@@ -54,7 +73,7 @@ def borrow(x: Tensor, axis: Any) -> Loan:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {dtype}")
     if not isinstance(adapter, Direct):
-        return Loan(_paddle_values(x), axis, None, _numpy_adapter.ADAPTER, x)
+        return Loan(_paddle_values(x, dtype), axis, None, _numpy_adapter.ADAPTER, x)
     if adapter is not _numpy_adapter.ADAPTER:
         from .torch._memory import check_memory
 

@@ -30,6 +30,24 @@ foreach(width 32 64)
 endforeach()
 target_compile_definitions(fakequant_wave64 PRIVATE FAKEQUANT_USE_HIP)
 
+# The percentile's Thrust code runs on Thrust's host backend. rocPRIM has none.
+find_path(FAKEQUANT_THRUST thrust/sort.h HINTS ${CUDAToolkit_INCLUDE_DIRS}
+          PATHS /usr/local/cuda/include PATH_SUFFIXES cccl)
+target_compile_definitions(fakequant_wave64 PRIVATE FAKEQUANT_NO_SORT)
+if(FAKEQUANT_THRUST)
+  set(percentile ${PROJECT_SOURCE_DIR}/funcs/gpu/percentile.cu)
+  # Thrust takes the stand-ins for CUDA's headers. The emulator has neither their 16-bit floats
+  # nor their vector types, and the second definition is the guard of the header that needs those.
+  set(thrust_definitions CCCL_DISABLE_FP16_SUPPORT _LIBCUDACXX___TUPLE_VECTOR_TYPES_H)
+  set_source_files_properties(${percentile} PROPERTIES LANGUAGE CXX
+    COMPILE_OPTIONS "-O0;-isystem;${FAKEQUANT_THRUST}"
+    COMPILE_DEFINITIONS "THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP;${thrust_definitions}")
+  target_sources(fakequant_wave32 PRIVATE ${percentile})
+else()
+  fakequant_leave_out("the emulated percentile" "Thrust was not found")
+  target_compile_definitions(fakequant_wave32 PRIVATE FAKEQUANT_NO_SORT)
+endif()
+
 add_executable(fakequant_emulated_tests emulator_test.cc schedule_test.cc
                $<TARGET_OBJECTS:fakequant_host> ${FAKEQUANT_ISA_OBJECTS})
 target_link_libraries(fakequant_emulated_tests PRIVATE fakequant_suite fakequant_wave32

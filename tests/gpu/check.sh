@@ -54,8 +54,8 @@ sanitize() {
 
 check "bit for bit" 90 "${suite[@]}" --gtest_filter='Functors/cuda.*'
 check "PyTorch" 45 "$python" tests/gpu/check_torch.py
-sanitize memcheck 'Functors/cuda.*LaunchShape*:Functors/cuda.*VectorWidth:Functors/cuda.Range*'
-sanitize racecheck 'Functors/cuda.SlowEveryLaunchShapeMatchesTheBaseline'
+sanitize memcheck 'Functors/cuda.*LaunchShape*:Functors/cuda.*VectorWidth:Functors/cuda.Range*:Functors/cuda.Histogram*:Functors/cuda.AbsPercentile*'
+sanitize racecheck 'Functors/cuda.SlowEveryLaunchShapeMatchesTheBaseline:Functors/cuda.HistogramsCount*'
 check "benchmark" 150 "$python" benchmarks/bench_gpu.py
 
 ((${#failed[@]} == 0)) || stop "failed or timed out: ${failed[*]}"

@@ -11,9 +11,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-# Four dtypes, each with three kernels that reduce, five that map and two that learn.
-STREAMING_KERNELS = 4 * (3 + 5 + 2)
+# For each of four dtypes, three kernels reduce, five map, two learn and one counts.
+STREAMING_KERNELS = 4 * (3 + 5 + 2 + 1)
 # As kVectorDepth in funcs/gpu/tuning.h.
 LOADS_IN_FLIGHT = 4
 ROUTES = ("runs", "columns", "scalars")
@@ -64,26 +65,29 @@ def nvidia_kernels(library: str, architecture: str) -> Iterator[Kernel]:
         )
 
 
-def code_object(library: str, architecture: str) -> bytes:
-    """Return one architecture's entry of the offload bundle that clang embeds."""
-    with open(library, "rb") as file:
-        _, magic, rest = file.read().partition(b"__CLANG_OFFLOAD_BUNDLE__")
-    bundle, at = magic + rest, len(magic) + 8
-    for _ in range(int.from_bytes(rest[:8], "little")):
-        offset, size, length = struct.unpack_from("<QQQ", bundle, at)
-        at += 24 + length
-        if bundle[:at].endswith(architecture.encode()):
-            return bundle[offset : offset + size]
-    sys.exit(f"{library} has no code for {architecture}")
+def code_objects(library: str, architecture: str) -> Iterator[bytes]:
+    """Yield one architecture's entry of the offload bundle that clang embeds for each source."""
+    magic = b"__CLANG_OFFLOAD_BUNDLE__"
+    for rest in Path(library).read_bytes().split(magic)[1:]:
+        bundle, at = magic + rest, len(magic) + 8
+        for _ in range(int.from_bytes(rest[:8], "little")):
+            offset, size, length = struct.unpack_from("<QQQ", bundle, at)
+            at += 24 + length
+            if bundle[:at].endswith(architecture.encode()):
+                yield bundle[offset : offset + size]
 
 
 def amd_kernels(library: str, architecture: str) -> Iterator[Kernel]:
     """Read the kernels' assembly and metadata. A spill of scalar registers counts too."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(code_object(library, architecture))
-        file.flush()
-        notes = run("llvm-readelf-15 llvm-readelf", "--notes", file.name)
-        assembly = run("llvm-objdump-15 llvm-objdump", "-d", f"--mcpu={architecture}", file.name)
+    notes = assembly = ""
+    for code in code_objects(library, architecture):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(code)
+            file.flush()
+            notes += run("llvm-readelf-15 llvm-readelf", "--notes", file.name)
+            assembly += run(
+                "llvm-objdump-15 llvm-objdump", "-d", f"--mcpu={architecture}", file.name
+            )
     codes = sections(r"<(_Z\w+)>:", assembly)
     for symbol, fields in sections(r"\.name:\s+(_Z\w+)", notes).items():
         spilt = ("private_segment_fixed_size", "sgpr_spill_count", "vgpr_spill_count")
@@ -99,7 +103,13 @@ def amd_kernels(library: str, architecture: str) -> Iterator[Kernel]:
 def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
     """Print each family's registers, and yield every fault."""
     families: dict[str, list[int]] = {}
-    for kernel in kernels:
+    # The others are the sorting library's, which tunes its own.
+    ours = [kernel for kernel in kernels if kernel.symbol.startswith("_ZN9fakequant")]
+    if not any("sort" in kernel.symbol.lower() for kernel in kernels):
+        yield "the percentile's sort was not found"
+    for kernel in ours:
+        if "CountKernel" in kernel.symbol:
+            families.setdefault("Count", []).append(kernel.registers)
         if kernel.spills:
             yield f"{kernel.symbol} spills or uses local memory"
         match = re.search(r"(Map|Reduce|Learn)Kernel.*?RouteE(\d)E(Lb1)?", kernel.symbol)
@@ -115,7 +125,7 @@ def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
     found = sum(map(len, families.values()))
     if found != STREAMING_KERNELS:
         yield f"{found} streaming kernels were found, not {STREAMING_KERNELS}"
-    print(f"{architecture}: {len(kernels)} kernels")
+    print(f"{architecture}: {len(ours)} kernels of our own")
     for family, registers in sorted(families.items()):
         print(f"  {family:24}{min(registers)} to {max(registers)} registers")
 
@@ -129,7 +139,7 @@ def main(library: str, *architectures: str) -> None:
         faults += [f"{architecture}: {fault}" for fault in check(architecture, kernels)]
     if faults:
         sys.exit("\n".join(faults))
-    print("No kernel spills, and every vector kernel uses 128-bit accesses.")
+    print("None of them spills, and every vector kernel uses 128-bit accesses.")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,20 @@ class OnCuda(unittest.TestCase):
         for out, scheme in zip(outs, SCHEMES, strict=True):
             self.assert_bits(out, quantize(sample(3), scheme))
 
+    def test_calibration(self) -> None:
+        """Batches on the GPU and on the CPU add up, and the exact percentile stays on the GPU."""
+        first, second = sample(4), sample(5) * 8
+        for method in ("abs_max", "percentile", "mse", "kl"):
+            for scheme in ("int8", "int4:axis=0", "int4:axis=1"):
+                mixed, on_cpu = fq.Calibrator(scheme, method), fq.Calibrator(scheme, method)
+                for x, given in ((first, first.cuda()), (second, second.cuda()), (first, first)):
+                    mixed.update(given)
+                    on_cpu.update(x)
+                self.assertEqual(mixed.result().range.tolist(), on_cpu.result().range.tolist())
+        for axis in (0, 1):
+            actual = fq.abs_percentile(first.cuda(), 99, axis=axis)
+            self.assert_bits(actual, fq.abs_percentile(first, 99, axis=axis))
+
     def test_index_beyond_32_bits(self) -> None:
         """The last block lies past element 2^31."""
         x = torch.zeros(2**31 + 32, dtype=torch.bfloat16, device="cuda")

@@ -70,6 +70,12 @@ class Device {
   virtual void Fold(const Tensor& extremes, internal::Observer observer,
                     const ObserverTensors& state) = 0;
 
+  virtual void Histogram(const Tensor& x, const Calibration& calibration,
+                         const Tensor& histograms) = 0;
+  // False, with nothing done, on an emulator that has no library to sort with.
+  virtual bool AbsPercentile(const Tensor& x, std::optional<int> axis, double percentile,
+                             const Tensor& out) = 0;
+
   // FindAbsMaxFunctor or, with an axis, FindChannelAbsMaxFunctor.
   virtual void FindAbsMax(const Tensor& x, std::optional<int> axis, const Tensor& abs_max,
                           const AbsMaxOptions& options) = 0;

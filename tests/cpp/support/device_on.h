@@ -67,6 +67,24 @@ class DeviceOn : public Device {
     internal::FoldFunctor<Context>()(context_, View{extremes}, observer, StateOf(state));
   }
 
+  void Histogram(const Tensor& x, const Calibration& calibration,
+                 const Tensor& histograms) override {
+    Call<HistogramFunctor>(x.dtype(), View{x}, calibration, View{histograms});
+  }
+
+#ifdef FAKEQUANT_NO_SORT
+  bool AbsPercentile(const Tensor& /*x*/, std::optional<int> /*axis*/, double /*percentile*/,
+                     const Tensor& /*out*/) override {
+    return false;
+  }
+#else
+  bool AbsPercentile(const Tensor& x, std::optional<int> axis, double percentile,
+                     const Tensor& out) override {
+    Call<AbsPercentileFunctor>(x.dtype(), View{x}, axis, percentile, View{out});
+    return true;
+  }
+#endif
+
   void FindAbsMax(const Tensor& x, std::optional<int> axis, const Tensor& abs_max,
                   const AbsMaxOptions& options) override {
     if (!axis) return Call<FindAbsMaxFunctor>(x.dtype(), View{x}, View{abs_max}, options);
