@@ -178,7 +178,7 @@ class Calibrator:
         Calibrator.__init__(self, scheme, method, percentile=percentile)
         if histograms is not None:
             # Pickle may lend a read-only buffer.
-            self._histograms[None] = np.require(histograms, np.int64, "CAW")
+            self._histograms[None] = np.require(histograms, np.int64, ["C", "A", "W"])
 
     def __repr__(self) -> str:
         tail = "" if self.percentile is None else f", percentile={self.percentile}"
