@@ -126,11 +126,10 @@ TEST_F(Threads, SlowAnyCountGivesTheReference) {
 TEST_F(Threads, SlowCallersShareThePool) {
   const std::vector<const char*> schemes = {"int8", "uint4:axis=1,symmetric=false", "nvfp4",
                                             "int4:axis=0,rounding=stochastic"};
-  // First, so that the callers also race to start the pool and to fill the tables of names.
-  std::vector<std::future<Values>> results;
-  for (int i = 0; i < 8; ++i) {
-    results.push_back(std::async(
-        std::launch::async, [&, i] { return Quantized(schemes[i % schemes.size()], 2 + i % 3); }));
+  std::vector<std::future<Values>> results(2 * schemes.size());
+  for (int i = 0; i < static_cast<int>(results.size()); ++i) {
+    results[i] = std::async(std::launch::async,
+                            [&, i] { return Quantized(schemes[i % schemes.size()], 2 + i % 3); });
   }
   for (const auto& result : results) result.wait();
   for (size_t i = 0; i < schemes.size(); ++i) {

@@ -15,7 +15,7 @@ from support import assert_same_bits, varied
 KIB, MIB = 2**10, 2**20
 # The first two need scratch memory for each of their groups.
 SCHEMES = ["uint4:axis=1,symmetric=false", "int4:block=3x2", "nvfp4:rounding=stochastic"]
-X = varied((4, 2**18))
+X = varied((4, 2**17))
 
 
 @contextlib.contextmanager
