@@ -90,7 +90,7 @@ def name_of(format: Any, argument: str = "format") -> str:
         return np.dtype(format).name
     if type(format).__module__ == "torch" and type(format).__name__ == "dtype":
         return str(format).removeprefix("torch.")
-    if type(format).__module__.startswith("paddle.") and type(format).__name__ == "DataType":
+    if type(format).__module__.startswith("paddle") and type(format).__name__ == "DataType":
         return str(format.name).lower()
     raise _checks.wrong_type(
         argument, "an IntFormat, a FloatFormat, a name such as 'int8', or a dtype", format

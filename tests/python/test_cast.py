@@ -1,5 +1,7 @@
 """`cast` against the reference, on every code, every midpoint and the floats beside each."""
 
+import importlib
+
 import fakequant as fq
 import ml_dtypes
 import numpy as np
@@ -101,3 +103,12 @@ def test_every_length_of_tail(dtype):
 def test_ways_to_name_a_format(format, name):
     x = probes(name, np.float32, limit=4096)
     assert_same_bits(fq.cast(x, format), reference.cast(x, name), x)
+
+
+@pytest.mark.parametrize("framework", ["paddle", "torch"])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "int8"])
+def test_a_frameworks_dtype_names_a_format(framework, name):
+    dtype = getattr(importlib.import_module(framework), name)
+    x = np.float32([0.3, -2.7, 1000.5])
+    assert np.array_equal(fq.cast(x, dtype), reference.cast(x, name))
+    assert fq.Scheme(dtype) == fq.Scheme(name)
