@@ -11,6 +11,29 @@ namespace fakequant::internal {
 
 enum class Observer { kMovingAverage, kRunningMax, kWindow, kLearned };
 
+// All that the front ends know of an observer. funcs/observer_ops.h has its rule.
+struct ObserverInfo {
+  const char* name;
+  // The count of a group that starts from a calibrated range.
+  float starting_count;
+  // Whether its history has a row for each update in a window, and not just one.
+  bool has_window;
+};
+
+// In the enum's order. A moving average starts with the count that it tends to,
+// 1 / (1 - kAverageRate), or the next batch would outweigh the whole calibration.
+inline constexpr ObserverInfo kObservers[] = {
+    {"moving_average", 10, false},
+    {"running_max", 1, false},
+    {"window", 1, true},
+    {"learned", 1, false},
+};
+
+inline constexpr float kAverageRate = 0.9F;
+inline constexpr float kNothingPending = -1;
+// Replaces a learned range that an optimizer has driven to 0 or below.
+inline constexpr float kRestartedRange = 0x1p-23F;
+
 enum class ObserverMode {
   kStore,     // Folds x into the state.
   kDefer,     // Gives the scales that kStore would, and records x in `pending` alone.
@@ -27,7 +50,7 @@ struct ObserverState {
   // Rows of E values, 0 at first: a moving average's weighted sum, the window, or else a copy of
   // the range, so that a moving average can go on from any observer's checkpoint.
   TensorView<float> history;
-  // E values: the largest that kDefer has seen since the last fold, or -1.
+  // E values: the largest that kDefer has seen since the last fold, or kNothingPending.
   TensorView<float> pending;
 };
 

@@ -7,11 +7,6 @@
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
-inline constexpr float kAverageRate = 0.9F;
-inline constexpr float kNothingPending = -1;
-// Replaces a learned range that an optimizer has driven to 0 or below.
-inline constexpr float kRestartedRange = 0x1p-23F;
-
 template <typename W>
 struct Extremes {
   W side[2];

@@ -15,8 +15,11 @@ internal::ObserverState Views(const StateBuffers& state) {
 }  // namespace
 
 Observer ParseObserver(std::string_view name) {
-  static const std::vector<std::string> names = {"moving_average", "running_max", "window",
-                                                 "learned"};
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all;
+    for (const auto& each : internal::kObservers) all.emplace_back(each.name);
+    return all;
+  }();
   return static_cast<Observer>(internal::IndexOfName("observer", name, names));
 }
 

@@ -1,4 +1,4 @@
-// fakequant._core: formats, schemes and settings. The package's public classes wrap these.
+// fakequant._core: formats, schemes, observers and settings. Public classes wrap these.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
@@ -9,6 +9,7 @@
 #include "core/float_environment.h"
 #include "core/names.h"
 #include "fakequant/fakequant.h"
+#include "funcs/observer.h"
 #include "kernels/general.h"
 #include "ops/python/operators.h"
 
@@ -104,6 +105,16 @@ void BindScheme(nb::module_& module) {
       .def("scale_shape", &Scheme::ScaleShape);
 }
 
+void BindObservers(nb::module_& module) {
+  nb::dict observers;
+  for (const internal::ObserverInfo& each : internal::kObservers) {
+    observers[each.name] = nb::make_tuple(each.starting_count, each.has_window);
+  }
+  module.attr("OBSERVERS") = observers;
+  module.attr("NOTHING_PENDING") = internal::kNothingPending;
+  module.attr("RESTARTED_RANGE") = internal::kRestartedRange;
+}
+
 template <typename Platform>
 std::pair<bool, int> Status() {
   const GPUStatus status = QueryGPU<Platform>();
@@ -141,6 +152,7 @@ NB_MODULE(_core, module) {            // NOLINT(performance-unnecessary-value-pa
   nanobind::register_exception_translator(TranslateInvalidType);
   BindFormat(module);
   BindScheme(module);
+  BindObservers(module);
   BindSettings(module);
   BindOperators(module);
   BindCalibration(module);

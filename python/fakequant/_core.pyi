@@ -7,6 +7,11 @@ _Scales: TypeAlias = tuple[_Array | None, ...]
 _Random: TypeAlias = tuple[int, _Array | None, int, int]
 _Queue: TypeAlias = tuple[int, Callable[[int], tuple[object, int]]] | None
 
+# Each name's starting count, and whether it has a window: see funcs/observer.h.
+OBSERVERS: dict[str, tuple[float, bool]]
+NOTHING_PENDING: float
+RESTARTED_RANGE: float
+
 class Format:
     name: str
     is_integer: bool

@@ -26,6 +26,8 @@ def _attributes(text: str) -> dict[str, Any]:
         # Traced code reads these, as torch.compile cannot look into the objects above.
         "_text": native.text,
         "_format_name": native.format.name,
+        # Whether the blocks' scales have a scale for the tensor above them.
+        "_has_two_levels": native.scale_format == "float8_e4m3fn",
     }
 
 
@@ -115,6 +117,7 @@ class Scheme:
         self._native: _core.Scheme
         self._text: str
         self._format_name: str
+        self._has_two_levels: bool
         vars(self).update(_attributes(text))
 
     def __str__(self) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .. import _checks
+from .. import _checks, _core
 from .._adapters import Tensor
 from .._files import Array
 from .._functional import fake_quantize, quantize_gradient
@@ -13,7 +13,7 @@ from .settings import Geometry, Plan, Settings
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
 STORED = ("range", "count", "history")
-NOTHING_PENDING = -1.0
+NOTHING_PENDING = _core.NOTHING_PENDING
 
 
 def _as_matrix(weight: Tensor, transposed_groups: int) -> Tensor:
@@ -119,7 +119,8 @@ class Quantizer:
 
     def _state_shapes(self, groups: int) -> dict[str, tuple[int, ...]]:
         extremes = (groups,) if self._settings.scheme.symmetric else (2, groups)
-        rows = self._settings.window_size if self._observer == "window" else 1
+        _, has_window = _core.OBSERVERS[self._observer]
+        rows = self._settings.window_size if has_window else 1
         return {
             "range": extremes,
             "count": (groups,),

@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _core
 from .._files import Array
 from .quantizer import NOTHING_PENDING, Quantizer, find_quantizers
 
 _LARGEST = np.finfo(np.float32).max
-# From funcs/observer_ops.h: 1 / (1 - kAverageRate), which a moving average's count tends to, and
-# kRestartedRange.
-_SETTLED_COUNT = 10
-_RESTARTED_RANGE = 2.0**-23
 
 
 class Ranges(NamedTuple):
@@ -39,7 +36,7 @@ def ranges_of(quantizer: Quantizer, state: dict[str, Array]) -> Ranges:
     """Those that evaluation uses, though an optimizer may have put anything in the state."""
     extremes, seen = np.fmin(np.fmax(state["range"], 0), _LARGEST), state["count"] > 0
     if quantizer._observer == "learned":
-        np.atleast_2d(extremes)[0, seen & _is_zero(extremes)] = _RESTARTED_RANGE
+        np.atleast_2d(extremes)[0, seen & _is_zero(extremes)] = _core.RESTARTED_RANGE
     return Ranges(extremes, seen)
 
 
@@ -57,8 +54,7 @@ def start_from(quantizer: Quantizer, ranges: Ranges) -> None:
         # As in training, it waits for a value that is not 0.
         seen = seen & ~_is_zero(ranges.extremes)
     extremes = np.where(seen, ranges.extremes, 0).astype(np.float64)
-    # With a count of 1, the next batch would outweigh the whole calibration.
-    count = _SETTLED_COUNT if quantizer._observer == "moving_average" else 1
+    count, _ = _core.OBSERVERS[quantizer._observer]
     state = _blank(quantizer, len(seen))
     state["range"][:] = np.minimum(extremes, _LARGEST)
     state["count"][:] = count * seen

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import _checks
+from .. import _checks, _core
 from .._formats import IntFormat
 from .._scheme import Scheme, SchemeLike, as_scheme
 
-_OBSERVERS = ("dynamic", "moving_average", "running_max", "window", "learned")
+_OBSERVERS = ("dynamic", *_core.OBSERVERS)
 _ESTIMATORS = ("identity", "clipped")
 # Paddle's converted layers take exponent and mantissa bits in place of a bit length.
 _FLOAT8_BITS = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}
-_TWO_LEVELS = "float8_e4m3fn"
 
 
 def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
@@ -115,7 +114,7 @@ class Settings:
     ) -> "Settings":
         parsed = as_scheme(scheme)
         observer = _choice("observer", observer, _OBSERVERS)
-        if observer == "learned" and parsed.scale_format == _TWO_LEVELS:
+        if observer == "learned" and parsed._has_two_levels:
             raise ValueError(
                 f"observer 'learned' cannot serve '{parsed}', whose tensor scale has no gradient"
             )
@@ -134,7 +133,7 @@ class Settings:
     def has_one_group(self) -> bool:
         """Whether an observer keeps one range, whatever the tensor's shape."""
         scheme = self.scheme
-        return scheme.scale_format == _TWO_LEVELS or scheme.axis is scheme.block is None
+        return scheme._has_two_levels or scheme.axis is scheme.block is None
 
     def _axis(self, site: Site, as_matrix: bool) -> int | None:
         axis = self.scheme.axis
@@ -160,7 +159,7 @@ class Settings:
             scheme = dataclasses.replace(scheme, arithmetic="paddle")
         stochastic = scheme.rounding == "stochastic"
         observer = self.observer_for(site.role)
-        given = "tensor_scale" if scheme.scale_format == _TWO_LEVELS else "range"
+        given = "tensor_scale" if scheme._has_two_levels else "range"
         limits = scheme._native.format
         return Plan(
             site.role,

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._adapters import Tensor
-from .quantizer import NOTHING_PENDING, find_quantizers
+from .quantizer import NOTHING_PENDING
+from .ranges import with_state
 
 
 class StepHook(ABC):
     """What `update_on_step` returns."""
 
     def __init__(self, named_layers: Iterable[tuple[str, Any]], ranks: int) -> None:
-        found = {id(each): (name, each) for name, each in find_quantizers(named_layers).items()}
-        stateful = [(name, each) for name, each in found.values() if each._observer != "dynamic"]
-        for name, quantizer in stateful:
+        stateful = with_state(named_layers)
+        for name, quantizer in stateful.items():
             if ranks > 1 and quantizer._lacks_size():
                 raise ValueError(
                     f"the state of {name or 'the layer'} has no size yet, so ranks cannot share "
                     "it. Run the model once in evaluation mode, or give FakeQuantize `channels`."
                 )
-        self._quantizers = [quantizer for _, quantizer in stateful]
+        self._quantizers = list(stateful.values())
         self._ranks = ranks
         self._adopt([each.range for each in self._quantizers if each._observer == "learned"])
         self._install()

@@ -13,7 +13,7 @@ from ._memory import check_memory
 
 def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]:
     parsed = as_scheme(scheme)
-    shape = () if parsed.scale_format == "float8_e4m3fn" else tuple(groups)
+    shape = () if parsed._has_two_levels else tuple(groups)
     dtype = scale_dtype(ADAPTER.dtype_name(x.dtype))
     first = ADAPTER.empty(shape, dtype, x)
     return first, ADAPTER.empty((0,) if parsed.symmetric else shape, dtype, x)
@@ -79,7 +79,7 @@ def _fake_observe(x: Tensor, scheme: str, *rest: object) -> tuple[Tensor, Tensor
     if parsed.block is None and isinstance(parsed.axis, int):
         # Leaves the other lengths open.
         return _outputs(x, scheme, [x.shape[parsed.axis]])
-    whole = parsed.block is None or parsed.scale_format == "float8_e4m3fn"
+    whole = parsed.block is None or parsed._has_two_levels
     return _outputs(x, scheme, [] if whole else parsed._native.scale_shape(list(map(int, x.shape))))
 
 
