@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +78,10 @@ def leaves(tree: object) -> Iterator[tuple[str, Any]]:
     return visit((), tree)
 
 
-def entries_in(tree: object) -> list[Entry]:
-    """The tensors among the leaves."""
+def entries_in(named: Iterable[tuple[str, Any]]) -> list[Entry]:
+    """The tensors among leaves. Two may have one name, as under the keys 1 and "1"."""
     return [
         entry_of(name, leaf)
-        for name, leaf in leaves(tree)
+        for name, leaf in named
         if isinstance(leaf, np.ndarray) or hasattr(leaf, "detach")
     ]

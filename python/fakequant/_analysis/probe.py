@@ -48,7 +48,7 @@ class Sums(NamedTuple):
 def _stored_bits(scheme: Scheme, shape: tuple[int, ...]) -> int:
     code = scheme._native.format.bits
     per_group = finfo(scheme.scale_format).bits + (0 if scheme.symmetric else code)
-    tensor_scale = 32 if scheme.scale_format == "float8_e4m3fn" else 0
+    tensor_scale = 32 if scheme._has_two_levels else 0
     groups = math.prod(scheme._native.scale_shape(shape))
     return math.prod(shape) * code + groups * per_group + tensor_scale
 
@@ -68,9 +68,13 @@ class Probe:
         # Why there are no sums, where a scheme has none and was not refused.
         self.reason = "not called"
         # Each by the scheme's label.
-        self.sums: dict[str, Sums] = {}
+        self._sums: dict[str, Sums] = {}
         self.refusals: dict[str, str] = {}
         self.histograms: dict[str, np.ndarray] = {}
+
+    @property
+    def sums(self) -> dict[str, Sums]:
+        return {label: sums for label, sums in self._sums.items() if sums.finite}
 
     def measure(self, entry: Entry) -> np.ndarray | None:
         """Adds to the sums, and returns the values unless they were skipped."""
@@ -87,15 +91,14 @@ class Probe:
                 bits = _stored_bits(scheme, x.shape)
             except ValueError as error:
                 self.refusals[label] = str(error)
-                self.sums.pop(label, None)
+                self._sums.pop(label, None)
                 continue
             sums = Sums(
                 *_core.measure_error(ADAPTER.lend(x), scheme._native, scratch), x.size, bits
             )
             if not sums.finite:
                 self.reason = "no finite value"
-                return None
-            self.sums[label] = self.sums.get(label, Sums()).plus(sums)
+            self._sums[label] = self._sums.get(label, Sums()).plus(sums)
         return x
 
     def count(self, x: np.ndarray) -> None:

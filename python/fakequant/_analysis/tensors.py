@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _checks
 from .._scheme import Scheme, SchemeLike
-from .entries import Entry, entries_in
+from .entries import Entry, entries_in, leaves
 from .probe import Probe, labelled, values_of
 from .report import WORST_SHOWN
 from .result import Analysis
@@ -46,7 +46,7 @@ def analyze(tensors: Mapping[str, Any], schemes: SchemeLike | Iterable[SchemeLik
     """
     if not isinstance(tensors, Mapping):
         raise _checks.wrong_type("tensors", "a dict from names to tensors", tensors)
-    entries = entries_in(tensors)
+    entries = entries_in(leaves(tensors))
     if not entries:
         raise ValueError("tensors holds no NumPy array, Paddle tensor or torch tensor")
     return analyze_entries(entries, tensor_schemes(schemes), histograms=True)

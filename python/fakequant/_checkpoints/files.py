@@ -23,6 +23,7 @@ READERS = {
     ".pt": read_torch,
     ".pth": read_torch,
     ".bin": read_torch,
+    ".ckpt": read_torch,
     ".pdparams": read_paddle,
 }
 

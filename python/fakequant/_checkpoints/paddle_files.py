@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._analysis.entries import Entry, entries_in, leaves, numpy_dtype
-from .limits import Refusal, check_limit
-from .pickles import STAND_INS, built
+from .limits import check_limit
+from .pickles import STAND_INS, built, refused_call
 
 # Under protocols 2 and 3, Paddle cuts a tensor of over 1 GiB into slices, and lists them here.
 _SLICED = "UnpackBigParamInfor@@"
@@ -30,7 +30,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         call = f"{module.replace('__builtin__', 'builtins')}.{name}"
         if call not in _CALLS:
-            raise Refusal(f"it asks to run {call}, and only weights are read")
+            raise refused_call(call)
         return _CALLS[call]
 
 
@@ -50,4 +50,4 @@ def read_paddle(path: Path, limit: int) -> list[Entry]:
             slices = [saved.pop(each).build() for each in cut["slices"]]
             check_limit(name, sum(each.nbytes for each in slices), limit)
             saved[name] = np.concatenate(slices).reshape(cut["OriginShape"])
-    return entries_in({name or path.stem: _restored(leaf) for name, leaf in leaves(saved)})
+    return entries_in((name or path.stem, _restored(leaf)) for name, leaf in leaves(saved))

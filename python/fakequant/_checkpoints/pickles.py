@@ -1,8 +1,11 @@
 """Harmless stand-ins for what pickled checkpoints call, beside their tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from .limits import Refusal
 
 
 class Record:
@@ -29,10 +32,22 @@ class PickledArray(Record):
         return np.frombuffer(raw, dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
-STAND_INS: dict[str, type[Record]] = {
+STAND_INS: dict[str, Callable[..., object]] = {
     "argparse.Namespace": Record,
-    "pathlib.PosixPath": Record,
-    "pathlib.WindowsPath": Record,
+    "types.SimpleNamespace": Record,
+    "torch.torch_version.TorchVersion": Record,
+    **{f"datetime.{name}": Record for name in ("date", "datetime", "timedelta", "timezone")},
+    # Python 3.13 has the second module.
+    **{
+        f"{module}.{name}": Record
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PosixPath", "WindowsPath")
+    },
+    "collections.defaultdict": lambda *factory: {},
+    # A defaultdict's factories.
+    **{f"builtins.{name}": Record for name in ("dict", "float", "int", "list")},
+    # Its items are appended afterwards.
+    "collections.deque": lambda items=(), longest=None: list(items),
     "numpy.dtype": Record,
     "numpy.ndarray": Record,
     "numpy.core.multiarray.scalar": Record,
@@ -40,6 +55,12 @@ STAND_INS: dict[str, type[Record]] = {
     "numpy.core.multiarray._reconstruct": PickledArray,
     "numpy._core.multiarray._reconstruct": PickledArray,
 }
+
+
+def refused_call(name: str) -> Refusal:
+    return Refusal(
+        f"it asks to run {name}, and only weights are read; save the model's state_dict() alone"
+    )
 
 
 def built(leaf: object) -> object:

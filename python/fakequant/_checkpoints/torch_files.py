@@ -1,4 +1,4 @@
-"""`.pt`, `.pth` and `.bin`, through `torch.load` with `weights_only`."""
+"""`.pt`, `.pth`, `.bin` and `.ckpt`, through `torch.load` with `weights_only`."""
 
 import pickle
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from .._analysis.entries import Entry, entries_in, leaves
 from .limits import Refusal, check_limit
-from .pickles import STAND_INS, built
+from .pickles import STAND_INS, built, refused_call
 
 
 def read_torch(path: Path, limit: int) -> list[Entry]:
@@ -43,6 +43,9 @@ def read_torch(path: Path, limit: int) -> list[Entry]:
     except pickle.UnpicklingError as error:
         # torch wraps the cause in a page of advice for programmers.
         if call := re.search(r"GLOBAL (\S+)", str(error)):
-            raise Refusal(f"it asks to run {call[1]}, and only weights are read") from None
+            raise refused_call(call[1]) from None
+        # FRAME, with which protocols 4 and 5 begin.
+        if "Unsupported operand 149" in str(error):
+            raise Refusal("PyTorch cannot safely read its pickle_protocol; use 2") from None
         raise error.__context__ or error from None
-    return entries_in({name or path.stem: built(leaf) for name, leaf in leaves(saved)})
+    return entries_in((name or path.stem, built(leaf)) for name, leaf in leaves(saved))

@@ -29,9 +29,17 @@ def _size(text: str) -> int:
     return int(Decimal(number) * (1000 if unit == "b" else 1024) ** power)
 
 
+def _path(text: str) -> Path:
+    # What an unset shell variable gives, which Path takes for the current folder.
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, got ''")
+    return as_path(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
+        type=_path,
         metavar="MODEL",
         help=f"a file ({', '.join(READERS)}), the index.json of its shards, or their folder",
     )
@@ -54,7 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help=f"refuse a file that holds a larger tensor (default: {DEFAULT_LIMIT // 2**30}GiB)",
     )
-    parser.add_argument("--report", metavar="PAGE", help="also write a self-contained HTML page")
+    parser.add_argument(
+        "--report", type=_path, metavar="PAGE", help="also write a self-contained HTML page"
+    )
 
 
 def _check_report(report: Path) -> None:
@@ -71,8 +81,7 @@ def _check_report(report: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> str:
     schemes = tensor_schemes(arguments.scheme or _DEFAULT_SCHEMES)
-    model = as_path(arguments.model)
-    report = None if arguments.report is None else as_path(arguments.report)
+    model, report = arguments.model, arguments.report
     if report:
         _check_report(report)
     files, entries = open_checkpoint(model, arguments.max_tensor_size)

@@ -1,6 +1,8 @@
 """Files that each library wrote give the figures of the tensors in them. Bad ones give a line."""
 
 import argparse
+import collections
+import datetime
 import io
 import json
 import os
@@ -109,6 +111,7 @@ def test_paddles_bfloat16(command):
 def test_nested_checkpoints(command):
     extras = {"epoch": 3, "best": np.float64(0.9), "args": argparse.Namespace(out=Path("runs"))}
     extras |= {"mean": WEIGHT[0], "by_number": {0: None}}
+    extras |= {"at": datetime.datetime.now(datetime.UTC), "version": torch.__version__}
     expected = {"model.w": WEIGHT.T, "moments.0": WEIGHT[1], "mean": WEIGHT[0]}
     for save, tensor, name in (
         (torch.save, lambda x: torch.nn.Parameter(torch.from_numpy(x)), "m.pt"),
@@ -118,6 +121,30 @@ def test_nested_checkpoints(command):
         assert_holds(command, name, expected)
         save(tensor(WEIGHT), name)
         assert_holds(command, name, {"m": WEIGHT})
+
+
+def test_tensors_in_other_containers(command):
+    weight = torch.tensor(WEIGHT)
+    saved = {"last": collections.deque([0.5], 20), "all": collections.defaultdict(int, w=weight)}
+    torch.save(saved | {"kept": collections.deque([weight])}, "m.pt")
+    assert_holds(command, "m.pt", {"all.w": WEIGHT, "kept.0": WEIGHT})
+
+
+def test_no_tensor_is_lost_to_a_name_that_repeats(command):
+    for save, tensor, name in (
+        (torch.save, torch.tensor, "m.ckpt"),
+        (paddle.save, paddle.to_tensor, "m.pdparams"),
+    ):
+        save({"a.b": tensor(WEIGHT), "a": {"b": tensor(WEIGHT[:2])}}, name)
+        rows = command.json("analyze", name, "--scheme=int8")["rows"]
+        assert sorted((row["tensor"], row["values"]) for row in rows) == [("a.b", 80), ("a.b", 320)]
+
+
+def test_what_torch_cannot_read_safely_says_how_to_save_it(command):
+    torch.save(torch.nn.Linear(2, 2), "m.pt")
+    assert "state_dict()" in command.refusal("analyze", "m.pt")
+    torch.save(torch.ones(3), "m.pt", pickle_protocol=4)
+    assert "pickle_protocol" in command.refusal("analyze", "m.pt")
 
 
 def test_paddles_other_ways_to_store_a_tensor(command):

@@ -67,6 +67,13 @@ def test_a_bad_scheme_is_named_before_the_file_is_opened(command):
     assert "integer axis" in command.refusal("analyze", "gone.npy", "--scheme", "int8:axis=out")
 
 
+def test_an_empty_path_is_not_the_current_folder(command, capsys):
+    np.save("m.npy", X)
+    with pytest.raises(SystemExit, match="2"):
+        command.run("analyze", "")
+    assert "expected a path" in capsys.readouterr().err
+
+
 def test_names_cannot_steer_the_terminal(command):
     name = "a\x1b[2J\nb\u202e权重"
     save_file({name: X}, "m.safetensors")

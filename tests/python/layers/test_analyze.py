@@ -75,6 +75,17 @@ def test_layers_that_do_not_run_or_do_not_fit_are_listed(f):
 
 
 @each_framework
+def test_a_batch_with_no_finite_value_is_counted(f, tmp_path):
+    x = BATCHES[0].reshape(-1, 8)
+    analysis = f.q.analyze(f.nn.Linear(8, 2), [x * np.nan, x, x * np.inf], "int4", progress=False)
+    (row,) = analysis.rows
+    assert (row.values, row.non_finite) == (3 * x.size, 2 * x.size)
+    assert row.snr_db == pytest.approx(fq.analyze({"x": x}, "int4").rows[0].snr_db)
+    analysis.save_report(tmp_path / "r.html")
+    assert f"({2 * x.size} NaN or inf left out)" in (tmp_path / "r.html").read_text("utf-8")
+
+
+@each_framework
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
 def test_a_frameworks_tensors_give_numpys_figures(f, dtype):
     x = BATCHES[1].reshape(5, -1).astype(getattr(ml_dtypes, dtype, dtype))
