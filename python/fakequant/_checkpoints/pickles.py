@@ -47,7 +47,7 @@ STAND_INS: dict[str, Callable[..., object]] = {
     # A defaultdict's factories.
     **{f"builtins.{name}": Record for name in ("dict", "float", "int", "list")},
     # Its items are appended afterwards.
-    "collections.deque": lambda items=(), longest=None: list(items),
+    "collections.deque": lambda *arguments: [],
     "numpy.dtype": Record,
     "numpy.ndarray": Record,
     "numpy.core.multiarray.scalar": Record,

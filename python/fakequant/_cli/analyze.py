@@ -29,11 +29,11 @@ def _size(text: str) -> int:
     return int(Decimal(number) * (1000 if unit == "b" else 1024) ** power)
 
 
-def _path(text: str) -> Path:
+def _path(text: str) -> str:
     # What an unset shell variable gives, which Path takes for the current folder.
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got ''")
-    return as_path(text)
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,8 @@ def _check_report(report: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> str:
     schemes = tensor_schemes(arguments.scheme or _DEFAULT_SCHEMES)
-    model, report = arguments.model, arguments.report
+    model = as_path(arguments.model)
+    report = None if arguments.report is None else as_path(arguments.report)
     if report:
         _check_report(report)
     files, entries = open_checkpoint(model, arguments.max_tensor_size)
