@@ -14,9 +14,10 @@ from ._memory import check_memory
 def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]:
     parsed = as_scheme(scheme)
     shape = () if parsed._has_two_levels else tuple(groups)
-    dtype = scale_dtype(ADAPTER.dtype_name(x.dtype))
-    first = ADAPTER.empty(shape, dtype, x)
-    return first, ADAPTER.empty((0,) if parsed.symmetric else shape, dtype, x)
+    dtype = getattr(torch, scale_dtype(ADAPTER.dtype_name(x.dtype)))
+    # Not the adapter's `empty`, which needs lengths that a tracer may leave open.
+    first = x.new_empty(shape, dtype=dtype)
+    return first, x.new_empty((0,) if parsed.symmetric else shape, dtype=dtype)
 
 
 def observe(
