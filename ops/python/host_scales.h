@@ -11,6 +11,14 @@
 
 namespace fakequant::python {
 
+// What keeps a scale's values alive.
+struct ScaleMemory {
+  // Of values that are read in place.
+  nanobind::object owner;
+  // Of those that had to be converted or repeated.
+  std::unique_ptr<std::byte[]> copy;
+};
+
 // A call's scale, range, zero_point and tensor_scale, brought on the host to the dtype and shape
 // that kernels take.
 class HostScales {
@@ -23,8 +31,7 @@ class HostScales {
 
  private:
   kernels::ScaleBuffers buffers_;
-  // Of the values that had to be converted or repeated.
-  std::array<std::unique_ptr<std::byte[]>, 4> copies_;
+  std::array<ScaleMemory, 4> memory_;
 };
 
 }  // namespace fakequant::python

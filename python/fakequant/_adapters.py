@@ -13,6 +13,7 @@ from ._scheme import Scheme
 Tensor: TypeAlias = Any
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+NUMBER_TYPES = frozenset({type(None), int, float})
 
 
 class Scales(NamedTuple):

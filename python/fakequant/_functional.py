@@ -11,6 +11,7 @@ import numpy as np
 from . import _checks, _core
 from ._adapters import (
     FLOAT_DTYPES,
+    NUMBER_TYPES,
     Adapter,
     Numbers,
     Random,
@@ -29,7 +30,6 @@ from ._tracing import constant
 T = TypeVar("T")
 
 _NO_SCALES = Numbers()
-_NUMBER_TYPES = frozenset({type(None), int, float})
 _NO_RANDOM = Random()
 _rounding_name = constant(_core.rounding_name)
 # For calls that are not traced: these answer in a tenth of the time of `constant`'s functions.
@@ -122,7 +122,7 @@ def cast(
     `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
     """
     adapter, _ = _open(x, out)
-    if not (isinstance(rounding, str) and rounding == "nearest_even"):
+    if type(rounding) is not str or rounding != "nearest_even":
         rounding = _rounding_name(_checks.text("rounding", rounding))
     is_eager_text = not adapter.is_traced and type(format) is str
     native: Any = _eager_format(format) if is_eager_text else native_format(format)
@@ -176,7 +176,7 @@ def fake_quantize(
     given: Scales
     if computed and zero_point is None and tensor_scale is None:
         given = _NO_SCALES
-    elif adapter.takes_numbers(x) and _NUMBER_TYPES.issuperset(map(type, values)):
+    elif adapter.takes_numbers(x) and NUMBER_TYPES.issuperset(map(type, values)):
         given = Numbers._make(values)
     else:
         given = _scales(adapter, x, dtype, scheme, *values)

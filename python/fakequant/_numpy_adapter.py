@@ -11,6 +11,9 @@ from ._direct import Direct, Order
 from ._layout import Layout, dense_order
 from ._scheme import Scheme
 
+# Python does not cache look-ups in a module that has a __getattr__.
+_empty = np.empty
+
 
 # dtype.name is computed in Python on every use.
 @functools.lru_cache(maxsize=64)
@@ -22,8 +25,10 @@ def real_array(name: str, value: object, dtype: str) -> np.ndarray:
     """Numbers from the host, rounded to `dtype`. What overflows is refused later, as inf."""
     if type(value) is float and abs(value) < 1e38:
         return np.array(value, dtype)
+    if type(value) is int:
+        value = _checks.real(name, value)
     try:
-        array = np.asarray(_checks.real(name, value) if type(value) is int else value)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} must be a number or a regular array: {error}") from error
     if not _name(array.dtype).startswith(("float", "bfloat", "int", "uint")):
@@ -95,7 +100,7 @@ class _NumPy(Direct):
         random: Random,
         out: Tensor,
     ) -> Tensor:
-        target = np.empty(x.shape, x.dtype) if out is None else out
+        target = _empty(x.shape, x.dtype) if out is None else out
         if _core.try_cast_array(x, format, rounding, saturate, random, target):
             return target
         _check_writable(out)
@@ -110,7 +115,7 @@ class _NumPy(Direct):
         clipped: bool,
         out: Tensor,
     ) -> Tensor:
-        target = np.empty(x.shape, x.dtype) if out is None else out
+        target = _empty(x.shape, x.dtype) if out is None else out
         done = _core.try_fake_quantize_array(x, scheme._native, values, random, target)
         return target if done else None
 

@@ -176,8 +176,11 @@ def test_values_that_only_look_like_numbers(wrap):
     x = wrap(varied((4, 16)))
     with pytest.raises(TypeError, match="scale must be a real number"):
         fq.fake_quantize(x, "int8", scale=True)
-    with pytest.raises(ValueError, match="scale must be finite, got an integer beyond float64"):
-        fq.fake_quantize(x, "int8", scale=10**400)
+    with pytest.raises(TypeError, match=r"scale must be .*real.*, got (bool|ndarray)$"):
+        fq.fake_quantize(x, "int8", scale=wrap(np.ones(1, bool)))
+    for function in fq.fake_quantize, fq.quantize:
+        with pytest.raises(ValueError, match=r"^scale must be finite, got an integer beyond"):
+            function(x, "int8", scale=10**400)
 
 
 def last_of_four(good, bad, dtype=np.float32):

@@ -272,6 +272,23 @@ def test_quantize_gradient(scheme, given, dtype):
     assert_same_bits(to_numpy(tensor.grad), expected, upstream)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize(
+    ("granularity", "shape"),
+    [("", ()), ("", (1, 1)), ("axis=0", ()), ("axis=0", (2,)), ("block=2", (2, 1))],
+    ids=str,
+)
+def test_the_clipped_gradient_with_every_form_of_scale(granularity, shape, dtype):
+    for zero_point in 1, to_torch(np.ones(shape, dtype)):
+        x, scale = leaf([[5, 40], [-9, -1.5]]), to_torch(np.full(shape, 2, dtype))
+        scheme = text("uint4", granularity, "symmetric=false")
+        y = fq.fake_quantize(x, scheme, scale=scale, zero_point=zero_point)
+        scale *= 100
+        y.sum().backward()
+        assert y.tolist() == [[4, 28], [-2, -2]]
+        assert x.grad.tolist() == [[1, 0], [0, 1]]
+
+
 def test_loss_scaling_sees_an_overflow():
     weight = torch.nn.Parameter(torch.ones(32, dtype=torch.float32))
     scaler, optimizer = torch.amp.GradScaler("cpu", 2.0**16), torch.optim.SGD([weight], lr=1)

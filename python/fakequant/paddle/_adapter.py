@@ -162,7 +162,7 @@ class _Paddle:
         if out is not None or not isinstance(x, paddle.Tensor) or not in_dygraph_mode():
             return None
         for value in values:
-            if isinstance(value, paddle.Tensor) and not value.stop_gradient:
+            if value is not None and isinstance(value, paddle.Tensor) and not value.stop_gradient:
                 return None
         records = needs_grad(x)
         if records and clipped:

@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from .. import _adapters, _checks, _core
-from .._adapters import Adapter, Numbers, Random, Scales, Tensor, shaped
+from .._adapters import NUMBER_TYPES, Adapter, Numbers, Random, Scales, Tensor, shaped
 from .._numpy_adapter import real_array
 from .._scheme import Scheme, as_scheme
 from . import _autograd
@@ -35,7 +35,7 @@ def _real(name: str, value: Tensor, dtype: str, like: Tensor) -> Tensor:
     if value.dtype is wanted and value.device == like.device:
         return value
     if value.is_complex() or value.dtype == torch.bool:
-        raise _checks.wrong_type(name, "real", value.dtype)
+        raise TypeError(f"{name} must be real, got {dtype_name(value.dtype)}")
     return value.to(like.device, wanted)
 
 
@@ -44,17 +44,37 @@ def _seed_copy(seed: Tensor, like: Tensor) -> Tensor:
     return seed.to(like.device, torch.int64, copy=True)
 
 
+def _savable(x: Tensor, scheme: Scheme, values: tuple[Any, ...]) -> Scales | None:
+    """Scales that the forward kernel takes, if the backward one needs no conversion of them."""
+    if NUMBER_TYPES.issuperset(map(type, values)):
+        return Numbers(*values)
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    has_one_group = scheme.axis is None and scheme.block is None
+    for value in values:
+        if value is None:
+            continue
+        if type(value) in NUMBER_TYPES or value.dtype is not dtype:
+            return None
+        if not (has_one_group or value.ndim):
+            return None
+    return Scales(*values)
+
+
 class _Eager(Memory):
     def _usual_result(self, x: Tensor, clipped: bool) -> Tensor:
-        """A tensor for a kernel to fill, which has x's derivative already. None for another x."""
+        """A tensor for a kernel to fill, with x's derivative unless clipped. None for another x."""
         _check_memory("x", x)
         if not (x.is_cpu and x.is_contiguous()) or x.is_neg():
             return None
         if not needs_grad(x):
             return with_huge_pages(torch.empty_like(x))
-        # A clone passes derivatives on. A trace would take it for the whole call.
-        is_cheap = not clipped and x.nbytes <= _CHEAP_CLONE
-        return x.clone() if is_cheap and not torch._C._is_tracing() else None
+        # A trace sees the kernel only inside an autograd.Function.
+        if torch._C._is_tracing():
+            return None
+        if clipped:
+            return with_huge_pages(torch.empty_like(x))
+        # A clone passes derivatives on.
+        return x.clone() if x.nbytes <= _CHEAP_CLONE else None
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
@@ -105,15 +125,25 @@ class _Eager(Memory):
         out: Tensor,
     ) -> Tensor:
         for index, value in enumerate(values):
-            if value is not None and isinstance(value, torch.Tensor):
-                _check_memory(Scales._fields[index], value)
-                if value.requires_grad or value.is_neg() or needs_grad(value):
-                    return None
-        result = self._usual_result(x, clipped) if out is None else None
-        if result is None:
+            if value is None or type(value) in NUMBER_TYPES:
+                continue
+            if not isinstance(value, torch.Tensor):
+                return None
+            _check_memory(Scales._fields[index], value)
+            if value.requires_grad or value.is_neg() or needs_grad(value):
+                return None
+        masks = clipped and needs_grad(x)
+        given = _savable(x, scheme, values) if masks else None
+        if out is not None or (masks and given is None):
             return None
-        done = _core.try_fake_quantize_tensor(x, scheme._native, values, random, result)
-        return result if done else None
+        result = self._usual_result(x, masks)
+        if result is None or not _core.try_fake_quantize_tensor(
+            x, scheme._native, values, random, result
+        ):
+            return None
+        if given is None:
+            return result
+        return _autograd.record_clipped(self, x, scheme, given, random, result)
 
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor

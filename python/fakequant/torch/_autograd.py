@@ -134,6 +134,21 @@ class _Clipped(torch.autograd.Function):
         return _mask(*_restore(ctx), tangent)
 
 
+class _AlreadyClipped(_Clipped):
+    """For a result that a kernel has filled. It is in a tuple, or autograd would make it a view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: _Call, results: tuple[Tensor]) -> Tensor:  # type: ignore[override]
+        _save(ctx, call, x)
+        return results[0]
+
+
+def record_clipped(
+    kernels: Kernels, x: Tensor, scheme: Scheme, given: Scales, random: Random, result: Tensor
+) -> Tensor:
+    return _AlreadyClipped.apply(x, _Call(kernels, scheme, given, random), (result,))
+
+
 class _Last(torch.autograd.Function):
     """Ties a gradient to a source, so that it cannot pass for a constant in a second derivative."""
 
