@@ -56,5 +56,5 @@ def unpack(stream: Array, count: int, format: _core.Format) -> Array:
     for code, byte, offset in _overlaps(format.bits):
         codes[:, code] |= _shifted(rows[:, byte].astype(codes.dtype), offset)
     # Up to drop the next code's bits, and down again to extend a sign.
-    raised: Array = codes.reshape(-1)[:count] << spare
-    return raised.view(dtype) >> spare
+    raised = codes.reshape(-1)[:count] << spare
+    return _shifted(raised.view(dtype), -spare)

@@ -33,7 +33,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     target = as_path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
+    if os.fspath(path).endswith("/") or (target.exists() and not target.is_file()):
         raise ValueError(f"cannot write {path}: it is a folder or a device, not a file")
     # In a folder of its own the file keeps its name, whose suffix some writers go by.
     with tempfile.TemporaryDirectory(prefix=".fakequant-", dir=target.parent) as folder:

@@ -50,8 +50,9 @@ def test_permissions_and_links_are_those_of_an_ordinary_write(tmp_path):
 def test_bad_paths_are_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         write(tmp_path / "absent" / "file")
-    with pytest.raises(ValueError, match="it is a folder"):
-        write(tmp_path)
+    for folder in tmp_path, f"{tmp_path}/absent/":
+        with pytest.raises(ValueError, match="it is a folder"):
+            write(folder)
     with pytest.raises(TypeError, match="path must be a string or a path, got int"):
         write(1)
     with pytest.raises(FileNotFoundError, match="absent"):

@@ -1,7 +1,6 @@
 """Runs a model on batches as data loaders give them, and leaves it in the mode that it was in."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from .framework import Framework
 Forward = Callable[[Any, Any], object]
 
 
-@contextmanager
-def evaluating(framework: Framework, model: Any) -> Iterator[None]:
-    """Evaluation mode, eager and without gradients. Each layer then gets its mode back."""
+def _evaluate(framework: Framework, model: Any, work: Callable[[], None]) -> None:
+    """Calls `work` in evaluation mode, eager and without gradients, and restores the modes."""
+    had_gradients = framework.is_grad_enabled()
     modes = [(layer, layer.training) for _, layer in framework.named_layers(model)]
 
     def restore() -> None:
+        framework.set_grad_enabled(had_gradients)
         for layer, training in modes:
             layer.training = training
 
@@ -26,9 +26,10 @@ def evaluating(framework: Framework, model: Any) -> Iterator[None]:
         # Not eval(), which a layer may override with something that a flag cannot undo.
         for layer, _ in modes:
             layer.training = False
-        with framework.no_grad(), framework.uncompiled():
-            yield
-        # Not in a finally, where Ctrl-C would stop it halfway.
+        framework.set_grad_enabled(False)
+        with framework.uncompiled():
+            work()
+        # Not in a finally or a context manager, where Ctrl-C would stop it halfway.
         restore()
     except BaseException:
         restore()
@@ -76,9 +77,9 @@ def run_batches(
     if forward is not None and not callable(forward):
         raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
     hidden = not _checks.flag("progress", progress)
-    is_empty = True
-    bar = tqdm(desc=title, total=_length(batches), unit="batch", disable=hidden)
-    with bar, evaluating(framework, model):
+
+    def work() -> None:
+        is_empty = True
         for batch in batches:
             is_empty = False
             if forward is None:
@@ -86,5 +87,8 @@ def run_batches(
             else:
                 forward(model, batch)
             bar.update()
-    if is_empty:
-        raise ValueError("batches is empty; an iterator can be used only once")
+        if is_empty:
+            raise ValueError("batches is empty; an iterator can be used only once")
+
+    with tqdm(desc=title, total=_length(batches), unit="batch", disable=hidden) as bar:
+        _evaluate(framework, model, work)

@@ -135,6 +135,21 @@ class Calibration:
                 stacklevel=4,
             )
 
+    def _report_idle_methods(self, reached: Iterable[str]) -> None:
+        is_weight = {self._targets[name]._plan.role == "weight" for name in reached}
+        if self._weight_method != "abs_max" and True not in is_weight:
+            warnings.warn(
+                f"weight_method={self._weight_method!r} had no effect: every weight's range is "
+                "dynamic or frozen. Prepare with a weight_observer, such as 'learned'.",
+                stacklevel=4,
+            )
+        if self._method != "abs_max" and is_weight == {True} and self._weight_method == "abs_max":
+            warnings.warn(
+                f"method={self._method!r} had no effect: it is for activations, and only weights "
+                "were calibrated. They take weight_method.",
+                stacklevel=4,
+            )
+
     def run(self, feed: Callable[[], None], gather: Callable[[Any], list[Any]]) -> None:
         """`feed` runs the model on the batches, and `gather` lists a value from every rank."""
         with all_or_nothing(self._quantizers):
@@ -146,6 +161,7 @@ class Calibration:
             }
             merged = self._merged(gather(own))
             self._report_missed(merged)
+            self._report_idle_methods(merged)
             for name, evidence in merged.items():
                 with naming("calibrate", name):
                     start_from(self._targets[name], evidence.ranges())

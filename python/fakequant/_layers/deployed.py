@@ -1,6 +1,7 @@
 """What exporters share: above all the codes and scales of evaluation, read with no side effect."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -54,6 +55,18 @@ def has_seen_data(quantizer: Quantizer) -> bool:
     started = to_array(quantizer.count) > 0
     # A learned range does not start from zeros, so a dead channel's stays 0.
     return bool(started.any() and (started.all() or quantizer._observer == "learned"))
+
+
+def warn_of_dead_channels(name: str, quantizer: Quantizer) -> None:
+    """For a target that fixes every range, where evaluation would take x's own for these."""
+    if quantizer._keeps_range() and quantizer._plan.role != "weight":
+        dead = np.count_nonzero(to_array(quantizer.count) <= 0)
+        if dead:
+            warnings.warn(
+                f"{name or 'the layer'} has seen only zeros in {dead} of its channels. They are "
+                "exported with the range 0, while evaluation finds theirs from each input.",
+                stacklevel=2,
+            )
 
 
 def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:

@@ -39,7 +39,12 @@ class Framework(Protocol):
 
     def open_shortcuts(self, model: Any) -> None: ...
 
-    def no_grad(self) -> AbstractContextManager[Any]: ...
+    def unwrapped(self, model: Any) -> Any:
+        """The model inside any compiler's or data-parallel wrapper, which lengthens its names."""
+
+    def is_grad_enabled(self) -> bool: ...
+
+    def set_grad_enabled(self, enabled: bool) -> None: ...
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         """Within it, a compiled model runs its Python code."""

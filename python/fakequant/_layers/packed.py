@@ -106,7 +106,7 @@ class PackedModels(Generic[_Layer]):
     def _layers(self, model: object) -> dict[str, Any]:
         """Each under its first name."""
         unique: dict[int, tuple[str, Any]] = {}
-        for name, layer in self._models.named_layers(model):
+        for name, layer in self._models.stored_layers(model):
             if isinstance(layer, Quantizer) and not isinstance(layer, Standalone):
                 raise ValueError(f"{name} is a quanter, but a packed model must come from prepare")
             unique.setdefault(id(layer), (name, layer))

@@ -87,6 +87,10 @@ class Models(Generic[_Layer]):
             raise _checks.wrong_type("model", f"a {self._layer_type.__name__}", model)
         return self._framework.named_layers(model)
 
+    def stored_layers(self, model: object) -> _Named:
+        """Under the names that files use, which do not depend on a wrapper."""
+        return self.named_layers(self._framework.unwrapped(model))
+
     def _build(
         self, name: str, layer: Any, role: str, settings: Settings, parents: Iterable[Any] = ()
     ) -> Quantizer:
@@ -263,7 +267,7 @@ class Models(Generic[_Layer]):
 
     def save_calibration(self, model: _Layer, path: PathLike) -> None:
         """Writes the model's ranges to one safetensors file, whole or not at all."""
-        calibration_file.save(self.named_layers(model), path)
+        calibration_file.save(self.stored_layers(model), path)
 
     def load_calibration(self, model: _Model, path: PathLike) -> _Model:
         """Sets the model's ranges from a file as `calibrate` would, and returns the model.
@@ -271,5 +275,5 @@ class Models(Generic[_Layer]):
         Raises:
             ValueError: The file is damaged, or does not fit a layer. The model is then unchanged.
         """
-        calibration_file.load(self.named_layers(model), path)
+        calibration_file.load(self.stored_layers(model), path)
         return model

@@ -73,6 +73,9 @@ def all_or_nothing(quantizers: Iterable[Quantizer]) -> Iterator[None]:
     before = [(each, dict(vars(each)), each._read_state()) for each in quantizers]
     try:
         yield
+    except GeneratorExit:
+        # Ctrl-C came just after the block had succeeded, and this is collected at any time since.
+        raise
     except BaseException:
         for quantizer, attributes, state in before:
             for name in vars(quantizer).keys() - attributes.keys():

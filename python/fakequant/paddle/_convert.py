@@ -9,6 +9,7 @@ from typing import TypeVar
 from paddle import Tensor, nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
+from .._layers.deployed import warn_of_dead_channels
 from .._layers.prepared import SLOTS, Prepared
 from ._layers import PaddleQuantizer
 from ._quanters import RangeLayer
@@ -72,10 +73,13 @@ def convert(model: _Model, *, inplace: bool = False) -> _Model:
     for path, parent in model.named_sublayers(include_self=True):
         for name, child in parent._sub_layers.items():
             if isinstance(child, PaddleQuantizer):
+                label = f"{path}.{name}".lstrip(".")
                 try:
                     changes += _changes(parent, name, child)
                 except ValueError as error:
-                    raise ValueError(f"{path}.{name}: {error}".lstrip(".")) from None
+                    raise ValueError(f"{label}: {error}") from None
+                if child.enabled:
+                    warn_of_dead_channels(label, child)
     for change in changes:
         setattr(change.parent, change.name, change.value)
         if isinstance(change.parent, ConvertibleQuantedLayer):

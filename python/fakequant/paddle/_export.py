@@ -15,7 +15,7 @@ from .._layers.deployed import atomic_files
 from .._layers.prepared import Prepared
 from ._convert import convert
 from ._layers import PaddleQuantizer
-from ._prepare import MODELS
+from ._prepare import MODELS, PADDLE
 from ._stock import Dequantize, QuantizeDequantize
 
 _GRAPH = ".json"
@@ -40,7 +40,7 @@ def export(model: nn.Layer, path: PathLike, input_spec: Sequence[Any]) -> None:
     prefix = as_path(path)
     if str(path).endswith("/") or not prefix.name:
         raise ValueError(f"path must end in the files' name, as in 'folder/model', got {path!r}")
-    converted = convert(model)
+    converted = convert(PADDLE.unwrapped(model))
     if isinstance(converted, Prepared):
         # jit.save cannot match inputs to its forward, which takes *args.
         converted = nn.Sequential(converted)

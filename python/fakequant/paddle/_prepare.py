@@ -85,8 +85,14 @@ class _Paddle:
     def open_shortcuts(self, model: nn.Layer) -> None:
         """Paddle's layers have none."""
 
-    def no_grad(self) -> paddle.no_grad:
-        return paddle.no_grad()
+    def unwrapped(self, model: Any) -> Any:
+        return model._layers if isinstance(model, paddle.DataParallel) else model
+
+    def is_grad_enabled(self) -> bool:
+        return paddle.is_grad_enabled()
+
+    def set_grad_enabled(self, enabled: bool) -> None:
+        paddle.set_grad_enabled(enabled)
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:

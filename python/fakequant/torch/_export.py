@@ -10,6 +10,11 @@ from .. import _checks
 from .._files import PathLike
 
 
+def _names(names: Sequence[str] | None) -> Sequence[str] | None:
+    # torch would take each letter of a string for a name.
+    return [names] if isinstance(names, str) else names
+
+
 def export_onnx(
     model: nn.Module,
     args: Tensor | Sequence[Any],
@@ -37,4 +42,5 @@ def export_onnx(
     from ._onnx import export
 
     inputs = (args,) if isinstance(args, Tensor) else tuple(args)
-    export(model, inputs, path, dict(kwargs or {}), dynamic_shapes, input_names, output_names)
+    names = _names(input_names), _names(output_names)
+    export(model, inputs, path, dict(kwargs or {}), dynamic_shapes, *names)

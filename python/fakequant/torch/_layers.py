@@ -1,6 +1,7 @@
 """The quantizing layer, and its state in checkpoints and under `to`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,12 @@ from .._layers.standalone import Standalone
 from . import _observe
 
 
+def _inference_mode(mode: bool) -> AbstractContextManager[Any]:
+    # Only if needed: one that Ctrl-C leaves open resets the gradient mode when it is collected.
+    is_set = mode == torch.is_inference_mode_enabled()
+    return nullcontext() if is_set else torch.inference_mode(mode)
+
+
 class FakeQuantize(Standalone, nn.Module):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
@@ -20,7 +27,7 @@ class FakeQuantize(Standalone, nn.Module):
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         first = not hasattr(self, "count")
         # State that is sized under inference_mode must still be able to train.
-        with torch.inference_mode(False):
+        with _inference_mode(False):
             device = None if first else self.count.device
             fresh = {
                 name: torch.zeros(shape, dtype=torch.float32, device=device)
@@ -57,10 +64,10 @@ class FakeQuantize(Standalone, nn.Module):
         groups = len(state["count"])
         if groups != self._groups():
             self._allocate(self._state_shapes(groups))
-        # The only mode that can also write to a tensor that was made in it.
-        with torch.inference_mode():
-            for name, values in state.items():
-                getattr(self, name).copy_(torch.from_numpy(values))
+        for name, values in state.items():
+            tensor = getattr(self, name)
+            with _inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(torch.from_numpy(values))
 
     def _drop_gradient(self) -> None:
         self.range.grad = None

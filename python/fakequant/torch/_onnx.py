@@ -18,12 +18,18 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _onnx_nodes
 from .._files import Array, PathLike
-from .._layers.deployed import atomic_files, exporting, observed_scales, weight_codes
+from .._layers.deployed import (
+    atomic_files,
+    exporting,
+    observed_scales,
+    warn_of_dead_channels,
+    weight_codes,
+)
 from .._layers.quantizer import _from_matrix, find_quantizers
 from .._packed import to_array
 from .._scheme import as_scheme
 from ._layers import FakeQuantize
-from ._prepare import MODELS
+from ._prepare import MODELS, TORCH
 
 _DOMAIN = "fakequant"
 
@@ -51,6 +57,7 @@ class _Site:
             is_dynamic = plan.observer == "dynamic"
             _onnx_nodes.check_activation(scheme, is_dynamic)
             self.arrays = {} if is_dynamic else observed_scales(self.quantizer)
+            warn_of_dead_channels(self.name, self.quantizer)
 
     def expand(self, node: ir.Node, graph: ir.Graph, name: str) -> None:
         """Replaces a placeholder. Its constants go to the main graph, and start with `name`."""
@@ -144,10 +151,10 @@ def export(
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
 ) -> None:
-    stand_in, sites = _with_placeholders(model)
+    stand_in, sites = _with_placeholders(TORCH.unwrapped(model))
     with atomic_files(path) as draft:
         # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
-        with torch.no_grad():
+        with torch.no_grad(), TORCH.uncompiled():
             stand_in(*args, **kwargs)
         if dynamic_shapes is None:
             dynamic_shapes = _dynamic_batch(stand_in, args, kwargs)

@@ -107,8 +107,18 @@ class _Torch:
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 
-    def no_grad(self) -> torch.no_grad:
-        return torch.no_grad()
+    def unwrapped(self, model: Any) -> Any:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            return self.unwrapped(model.module)
+        compiler = sys.modules.get("torch._dynamo")
+        is_compiled = compiler is not None and isinstance(model, compiler.OptimizedModule)
+        return self.unwrapped(model._orig_mod) if is_compiled else model
+
+    def is_grad_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def set_grad_enabled(self, enabled: bool) -> None:
+        torch.set_grad_enabled(enabled)
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         # Importing the compiler takes seconds, and a compiled model has done so.

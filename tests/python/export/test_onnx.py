@@ -179,7 +179,8 @@ def test_a_whole_model(tmp_path):
     x, path = tensor((64, 3, 5, 5)), tmp_path / "m.onnx"
     model(x)
     state = copy.deepcopy(model.state_dict())
-    fqt.export_onnx(model, x[:1], path, input_names=["images"], output_names=["logits"])
+    compiled = torch.compile(model, backend="eager")
+    fqt.export_onnx(compiled, x[:1], path, input_names="images", output_names=["logits"])
     assert all(layer.training for layer in model.modules())
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
@@ -226,6 +227,19 @@ def test_a_refusal_names_the_layer_and_writes_nothing(options, message, tmp_path
     with pytest.raises(ValueError, match=r"cannot export 0\." + message):
         fqt.export_onnx(model, torch.ones(4, 4), path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_what_differs_from_evaluation(tmp_path):
+    layers = [fqt.FakeQuantize(each, "learned") for each in ("int8:axis=1", "float8_e4m3fn")]
+    model, x = Each(layers), torch.tensor([[7.0, 0], [-7, 0]])
+    model(x)
+    with pytest.warns(UserWarning, match="^0 has seen only zeros in 1 of its channels"):
+        fqt.export_onnx(model, x, tmp_path / "m.onnx")
+    x = torch.tensor([[torch.nan, 1], [torch.inf, 1]])
+    integers, floats = run(tmp_path / "m.onnx", x)
+    assert np.isfinite(integers[0, 0])
+    np.testing.assert_allclose(integers[1], [7, 0], atol=1e-30)
+    assert_same_bits(floats, model.eval()(x)[1].detach().numpy())
 
 
 def test_wrong_arguments(tmp_path):

@@ -119,6 +119,14 @@ numpy.savez("predicted", *predictor.run([x]))
         assert_same_bits(results["arr_1"], rounded, context=name)
 
 
+def test_a_learned_range_that_saw_only_zeros_warns(tmp_path):
+    model = nn.Sequential(fqp.FakeQuantize("int8:axis=1", "learned"))
+    model(tensor([[127, 0]]))
+    with pytest.warns(UserWarning, match="^0 has seen only zeros in 1 of its channels"):
+        fqp.export(model, tmp_path / "model", [InputSpec([None, 2])])
+    assert_same(paddle.jit.load(str(tmp_path / "model"))(tensor([[3, 3]])), [[3, 0]])
+
+
 class CallsAFunction(nn.Sequential):
     def forward(self, x):
         return fq.fake_quantize(self[0](x), "mxfp4")

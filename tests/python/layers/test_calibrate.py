@@ -1,7 +1,12 @@
 """calibrate: the ranges that it sets, how training goes on from them, and what it leaves alone."""
 
+import copy
+import gc
+import itertools
 import signal
+import sys
 from collections import UserDict
+from contextlib import nullcontext
 
 import fakequant as fq
 import fakequant.paddle as fqp
@@ -182,6 +187,17 @@ def test_weights_have_their_own_method(f):
 
 
 @each_framework
+def test_a_method_that_applies_to_no_layer_warns(f):
+    model = f.q.prepare(network(f), "int4", "int8")
+    with pytest.warns(UserWarning, match="weight_method='mse' had no effect.*weight_observer"):
+        f.q.calibrate(model, [images(f)], weight_method="mse", progress=False)
+    model = f.q.prepare(network(f), "int4", weight_observer="learned")
+    with pytest.warns(UserWarning, match="^method='mse' had no effect.*weight_method") as caught:
+        f.q.calibrate(model, [images(f)], "mse", progress=False)
+    assert caught[0].filename == __file__
+
+
+@each_framework
 def test_frozen_and_unreached_layers_stay(f):
     model = f.nn.Sequential(*(f.q.FakeQuantize("int8") for _ in range(4)))
     model(f.tensor([5]))
@@ -315,6 +331,55 @@ def test_a_failure_leaves_the_model_as_it_was(f, fail, error, moment, monkeypatc
     twins_optimizer.step()
     assert state_of(f, model) == state_of(f, twin)
     assert range_of(f, model[2].input_quantizer) == [20]
+
+
+def interrupt_at_edge(index):
+    """A profiler that acts as Ctrl-C just as a `with` block is entered or left."""
+    edges = itertools.count()
+
+    def profiler(frame, event, _):
+        is_edge = (frame.f_code.co_name, event) in (("__enter__", "return"), ("__exit__", "call"))
+        # tqdm would keep its lock.
+        if is_edge and "tqdm" not in frame.f_code.co_filename and next(edges) == index:
+            raise KeyboardInterrupt
+
+    return profiler
+
+
+@each_framework
+def test_gradients_stay_on_wherever_control_c_falls(f, monkeypatch):
+    # The compilers' own switches are not under test, and must not stay off for other tests.
+    framework = (fqt if f is TORCH else fqp)._prepare.MODELS._framework
+    monkeypatch.setattr(framework, "uncompiled", nullcontext)
+    is_grad_enabled = (torch if f is TORCH else paddle).is_grad_enabled
+    inside = []
+    layer = f.q.FakeQuantize("int8")
+    calibrated(f, layer, [1], forward=lambda _, x: (layer(x), inside.append(is_grad_enabled())))
+    assert inside == [False]
+    for index in itertools.count():
+        layer = f.q.FakeQuantize("int8:axis=1", "learned")
+        try:
+            sys.setprofile(interrupt_at_edge(index))
+            calibrated(f, layer, [[1, 2]])
+            break
+        except KeyboardInterrupt:
+            # An interactive session keeps the traceback, and with it all that was left open.
+            found = range_of(f, layer)
+            assert is_grad_enabled() and layer.training
+        finally:
+            sys.setprofile(None)
+        gc.collect(0)
+        assert is_grad_enabled()
+        assert range_of(f, layer) == found
+        assert found in ([], [1, 2])
+    assert index > 5
+
+
+def test_state_that_was_made_in_inference_mode_is_calibrated():
+    with torch.inference_mode():
+        layer = copy.deepcopy(fqt.FakeQuantize("int8"))
+    assert layer.range.is_inference()
+    assert range_of(TORCH, calibrated(TORCH, layer, [3])) == [3]
 
 
 @pytest.mark.parametrize(("factory", "method"), [(fqp.Quanter, QAT), (fqp.Observer, PTQ)])

@@ -7,6 +7,7 @@ import fakequant.torch as fqt
 import numpy as np
 import paddle
 import pytest
+import torch
 from layers.frameworks import (
     PADDLE,
     TORCH,
@@ -219,3 +220,24 @@ def test_a_damaged_file_is_refused_by_name_or_gives_usable_ranges(path):
             loaded += 1
     assert refused > 500
     assert loaded > 0
+
+
+@pytest.mark.filterwarnings("ignore:The program will return to single-card")
+@pytest.mark.parametrize(
+    ("f", "wrap"),
+    [
+        (TORCH, lambda model: torch.compile(torch.nn.DataParallel(model), backend="eager")),
+        (PADDLE, paddle.DataParallel),
+    ],
+)
+def test_files_do_not_depend_on_a_wrapper(f, wrap, path):
+    model = f.q.calibrate(prepared(f), [images(f)], progress=False)
+    model.eval()
+    for save_model, load_model in (
+        (f.q.save_calibration, f.q.load_calibration),
+        (f.q.save_packed, f.q.load_packed),
+    ):
+        save_model(wrap(model), path)
+        fresh = load_model(prepared(f), path)
+        fresh.eval()
+        assert_same_bits(f.array(fresh(images(f))), f.array(model(images(f))))
