@@ -40,7 +40,7 @@ def export(model: nn.Layer, path: PathLike, input_spec: Sequence[Any]) -> None:
     prefix = as_path(path)
     if str(path).endswith("/") or not prefix.name:
         raise ValueError(f"path must end in the files' name, as in 'folder/model', got {path!r}")
-    converted = convert(PADDLE.unwrapped(model))
+    converted: nn.Layer = convert(PADDLE.unwrapped(model))
     if isinstance(converted, Prepared):
         # jit.save cannot match inputs to its forward, which takes *args.
         converted = nn.Sequential(converted)
