@@ -1,58 +1,31 @@
 // Each functor's time as a multiple of memcpy's on the same tensor: float32, one thread, with the
-// output allocated beforehand. The two take turns, so that both see the same machine.
+// output allocated beforehand.
 
-#include <benchmark/benchmark.h>
-
-#include <algorithm>
-#include <chrono>
-#include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <functional>
-#include <memory>
-#include <random>
-#include <string>
-#include <vector>
 
-#include "fakequant/fakequant.h"
+#include "benchmarks/turns.h"
 
-namespace fakequant {
+namespace fakequant::bench {
 namespace {
 
 struct Tensors {
-  using Memory = std::unique_ptr<float, decltype(&std::free)>;
-
   explicit Tensors(const Shape& shape)
-      : input(Allocate(shape)),
-        output(Allocate(shape)),
-        upstream(Allocate(shape)),
+      : input(Gaussian(ElementCount(shape))),
+        output(Allocate<float>(ElementCount(shape))),
+        upstream(Gaussian(ElementCount(shape))),
         x(input.get(), shape),
         out(output.get(), shape),
         ranges(std::max(shape[0], shape[1]), 3.0F),
         steps(x.size() / 32, 0.02F),
-        step_grads(steps.size()) {
-    std::mt19937 generator(0);
-    std::normal_distribution<float> normal;
-    std::generate_n(input.get(), x.size(), [&] { return normal(generator); });
-    std::generate_n(upstream.get(), x.size(), [&] { return normal(generator); });
-  }
+        step_grads(steps.size()) {}
 
-  // Aligned as Paddle's and PyTorch's tensors are.
-  static Memory Allocate(const Shape& shape) {
-    return {static_cast<float*>(std::aligned_alloc(64, ElementCount(shape) * sizeof(float))),
-            &std::free};
-  }
-
-  Memory input, output, upstream;
+  std::shared_ptr<float> input, output, upstream;
   TensorView<const float> x;
   TensorView<float> out;
   std::vector<float> ranges, steps, step_grads;
 };
 
 using Operation = std::function<void(const CPUContext&, Tensors&)>;
-
-constexpr double kNoTarget = HUGE_VAL;
 
 struct Row {
   std::string name;
@@ -139,73 +112,24 @@ std::vector<Row> Rows() {
   return rows;
 }
 
-// The first call of a turn only warms the cache.
-template <typename Function>
-void TimeTurn(const Function& function, int calls, std::vector<double>& seconds) {
-  for (int call = 0; call <= calls; ++call) {
-    const auto start = std::chrono::steady_clock::now();
-    function();
-    benchmark::ClobberMemory();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    if (call > 0) seconds.push_back(elapsed.count());
+void AddRows(Tensors& tensors, const std::string& label, int size) {
+  const Call copy = [&] {
+    std::memcpy(tensors.out.data, tensors.x.data, tensors.x.size() * sizeof(float));
+  };
+  for (const Row& row : Rows()) {
+    const Call ours = [&tensors, run = row.run] { run(CPUContext(), tensors); };
+    AddRow(label + row.name, row.targets[size], [=] { return Pair{copy, ours}; });
   }
 }
-
-double Median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
-void Measure(benchmark::State& state, const Row& row, Tensors& tensors, double target, int calls) {
-  const CPUContext context;
-  const size_t bytes = tensors.x.size() * sizeof(float);
-  std::vector<double> copy;
-  std::vector<double> ours;
-  while (state.KeepRunning()) {
-    TimeTurn([&] { std::memcpy(tensors.out.data, tensors.x.data, bytes); }, calls, copy);
-    TimeTurn([&] { row.run(context, tensors); }, calls, ours);
-  }
-  state.counters["copy"] = Median(copy);
-  state.counters["ours"] = Median(ours);
-  state.counters["target"] = target;
-}
-
-class TableReporter : public benchmark::BenchmarkReporter {
- public:
-  bool ReportContext(const Context& /*context*/) override {
-    std::printf("%s\n%-48s %10s %10s %7s %7s\n", CPUContext().isa().c_str(), "", "copy, us",
-                "ours, us", "copies", "target");
-    return true;
-  }
-
-  void ReportRuns(const std::vector<Run>& runs) override {
-    for (const Run& run : runs) {
-      const double copy = run.counters.at("copy");
-      const double ours = run.counters.at("ours");
-      const double target = run.counters.at("target");
-      std::printf("%-48s %10.1f %10.1f %7.2f %7.1f%s\n", run.run_name.function_name.c_str(),
-                  copy * 1e6, ours * 1e6, ours / copy, target,
-                  ours / copy > target ? " missed" : "");
-    }
-  }
-};
 
 }  // namespace
-}  // namespace fakequant
+}  // namespace fakequant::bench
 
-int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  using namespace fakequant;       // NOLINT(google-build-using-namespace)
-  benchmark::Initialize(&argc, argv);
-  SetNumThreads(1);
-  Tensors tensors[2] = {Tensors({256, 1024}), Tensors({4096, 4096})};
-  for (const int large : {0, 1}) {
-    for (const Row& row : Rows()) {
-      const std::string name = (large != 0 ? "4096x4096  " : "256x1024   ") + row.name;
-      benchmark::RegisterBenchmark(name.c_str(), [&tensors, row, large](benchmark::State& state) {
-        Measure(state, row, tensors[large], row.targets[large], large != 0 ? 2 : 10);
-      })->Iterations(large != 0 ? 8 : 50);
-    }
-  }
-  TableReporter reporter;
-  benchmark::RunSpecifiedBenchmarks(&reporter);
+int main(int argc, char** argv) {    // NOLINT(bugprone-exception-escape)
+  using namespace fakequant::bench;  // NOLINT(google-build-using-namespace)
+  Tensors small({256, 1024});
+  Tensors large({4096, 4096});
+  AddRows(small, "256x1024   ", 0);
+  AddRows(large, "4096x4096  ", 1);
+  RunRows(argc, argv);
 }
