@@ -32,4 +32,24 @@ class DefaultFloatEnvironment {
 #endif
 };
 
+// Within the default environment, lets the processor take subnormals for zeros while it lives.
+class FlushToZero {
+ public:
+  explicit FlushToZero(bool enabled) : enabled_(enabled) { Set(true); }
+  ~FlushToZero() { Set(false); }
+  FlushToZero(const FlushToZero&) = delete;
+  FlushToZero& operator=(const FlushToZero&) = delete;
+
+ private:
+  void Set([[maybe_unused]] bool flushes) const {
+    if (!enabled_) return;
+#ifdef __x86_64__
+    constexpr unsigned kInputsAndResults = 0x8040;
+    _mm_setcsr(_MM_MASK_MASK | (flushes ? kInputsAndResults : 0));
+#endif
+  }
+
+  bool enabled_;
+};
+
 }  // namespace fakequant::internal

@@ -47,7 +47,7 @@ UniformGrid SolveUniform(double low, double high, const Format& format) {
   }
   if (low > high) Fail("low must be at most high, got ", low, " and ", high);
   if (low == 0 && high == 0) Fail("low and high are both 0, so no step is the smallest");
-  const host::Cover cover =
+  const auto cover =
       host::SolveCover(std::max(-low, 0.0), std::max(high, 0.0), format.max() - format.min());
   return {std::max(cover.step, host::Ieee<double>::kLeast),
           static_cast<int32_t>(format.min() + cover.steps_below)};

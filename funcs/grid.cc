@@ -43,6 +43,11 @@ void SetFloating(const Format& format, Grid<W>& grid) {
   // A format's lowest binade has the spacing of its subnormals, so it may be rounded either way.
   grid.first_normal = std::max(grid.least_power, F::kLeastNormal);
   grid.magic = std::ldexp(grid.least_power, grid.dropped);
+  // A subtraction that gives a subnormal is slow, but only it can take the sign off a zero.
+  const bool same_subnormals =
+      grid.least_power == F::kLeastNormal && format.specials() != Specials::kFnuz;
+  grid.bits_from = same_subnormals ? 0 : grid.first_normal;
+  grid.magic_below = same_subnormals ? 1 : grid.magic;
   const Word<W> last_bit = Word<W>{1} << grid.dropped;
   grid.kept_mask = ~(last_bit - 1);
   grid.below_half = (last_bit - 1) >> 1;

@@ -50,6 +50,8 @@ struct Grid {
 
   // Below `first_normal` the spacing is constant, and adding `magic` rounds to it.
   W first_normal, magic;
+  // The same for rounding, unless the format's subnormals are W's: their bits then round as well.
+  W bits_from, magic_below;
   // From there up, rounding drops the low `dropped` bits.
   int dropped;
   Word<W> kept_mask, below_half;

@@ -65,6 +65,9 @@ struct Lane {
   using Bits = Word<V>;
   using Keys = Key<V>;
   static constexpr int kSize = 1;
+  // The same values as doubles take this many lanes of type Doubles.
+  using Doubles = double;
+  static constexpr int kParts = 1;
 
   static FQ_INLINE V Splat(V value) { return value; }
   static FQ_INLINE V Get(V lane, int /*index*/) { return lane; }
@@ -79,6 +82,8 @@ struct Lane {
       return __builtin_floor(a);
   }
   static FQ_INLINE bool AnyAbove(V a, V limit) { return a > limit; }
+  static FQ_INLINE Doubles ToDoubles(V a, int /*part*/) { return a; }
+  static FQ_INLINE V FromDoubles(const Doubles (&parts)[kParts]) { return static_cast<V>(*parts); }
 };
 
 template <typename V>
@@ -148,11 +153,16 @@ FQ_INLINE V FromBfloat16(BitsOf<V> bits) {
   return BitCast<V>(bits << 16);
 }
 
+// A NaN must have bit 15 clear, or its payload could carry into its sign.
+template <typename V>
+FQ_INLINE BitsOf<V> RoundToBfloat16(V value) {
+  const BitsOf<V> bits = ToBits(value);
+  return (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+}
+
 template <typename V>
 FQ_INLINE BitsOf<V> ToBfloat16(V value) {
-  // A NaN's payload could carry into its sign.
-  const BitsOf<V> bits = ToBits(NanUnless(!IsNan(value), value));
-  return (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
+  return RoundToBfloat16(NanUnless(!IsNan(value), value));
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

@@ -53,8 +53,8 @@ FQ_INLINE V RoundEvenFloat(V value, const Grid<ScalarOf<V>>& grid) {
   const BitsOf<V> bits = ToBits(value);
   const BitsOf<V> odd = ((bits >> grid.dropped) ^ grid.odd_flip) & grid.odd_mask;
   const V normal = BitCast<V>((bits + grid.below_half + odd) & grid.kept_mask);
-  const V subnormal = RoundEvenlySpaced(value, WithSignOf(Splat<V>(grid.magic), value));
-  return RestoreSign(Abs(value) >= grid.first_normal ? normal : subnormal, value, grid);
+  const V subnormal = RoundEvenlySpaced(value, WithSignOf(Splat<V>(grid.magic_below), value));
+  return RestoreSign(Abs(value) >= grid.bits_from ? normal : subnormal, value, grid);
 }
 
 // Adding +0 removes the sign of zero, and adding -0 changes nothing.
@@ -99,6 +99,11 @@ FQ_INLINE V RoundStochastically(V value, BitsOf<V> draw, const Grid<ScalarOf<V>>
   const auto draws = static_cast<W>(1 << grid.random_bits);
   const auto goes_up = [&](V fraction) { return top < fraction * draws + Ieee<W>::kWhole; };
   return Signed(RoundToNeighbor(Abs(value), grid, goes_up), value, grid);
+}
+
+template <typename W>
+FQ_INLINE W FinestStep(const Grid<W>& grid) {
+  return grid.integer ? 1 : grid.least_power * grid.spacing_ratio;
 }
 
 // For a float format, in any mode but stochastic.

@@ -54,15 +54,21 @@ FQ_INLINE V PowerOfTwoScale(V largest, const ScalePlan<ScalarOf<V>>& plan) {
 
 template <typename V>
 FQ_INLINE void CoverRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, Step<V>& step) {
-  using W = ScalarOf<V>;
-  V scale = above;
-  for (int i = 0; i < Lane<V>::kSize; ++i) {
-    const Cover cover =
-        SolveCover(Lane<V>::Get(below, i), Lane<V>::Get(above, i), plan.high - plan.low);
-    const auto nearest = static_cast<W>(cover.step);
-    Lane<V>::Set(scale, i, nearest < cover.step ? BitCast<W>(ToBits(nearest) + 1) : nearest);
-    Lane<V>::Set(step.zero_point, i, plan.low + static_cast<W>(cover.steps_below));
+  using L = Lane<V>;
+  typename L::Doubles exact[L::kParts], steps_below[L::kParts], rounded_down[L::kParts];
+  FQ_EACH(i, L::kParts) {
+    const auto cover =
+        SolveCover(L::ToDoubles(below, i), L::ToDoubles(above, i), plan.high - plan.low);
+    exact[i] = cover.step;
+    steps_below[i] = cover.steps_below;
   }
+  const V nearest = L::FromDoubles(exact);
+  FQ_EACH(i, L::kParts) {
+    using D = typename L::Doubles;
+    rounded_down[i] = L::ToDoubles(nearest, i) < exact[i] ? Splat<D>(1) : Splat<D>(0);
+  }
+  const V scale = L::FromDoubles(rounded_down) > 0 ? BitCast<V>(ToBits(nearest) + 1) : nearest;
+  step.zero_point = plan.low + L::FromDoubles(steps_below);
   step.backward = IntoScaleFormat(scale, plan);
 }
 
@@ -77,6 +83,10 @@ FQ_INLINE void NudgeRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, 
   step.zero_point = Min(plan.low + steps_below, Splat<V>(plan.high));
 }
 
+// Paddle does not invert a range up to this.
+template <typename W>
+inline constexpr W kTinyPaddleRange = static_cast<W>(1e-30);
+
 template <typename V>
 FQ_INLINE Step<V> PaddleStep(V range, const ScalePlan<ScalarOf<V>>& plan) {
   using W = ScalarOf<V>;
@@ -84,7 +94,7 @@ FQ_INLINE Step<V> PaddleStep(V range, const ScalePlan<ScalarOf<V>>& plan) {
   if (plan.second_range.data != nullptr) {
     return {range, Splat<V>(NanIfBad(*plan.second_range.data, plan.second_range)), zero};
   }
-  const V inverse = 1 / (range <= static_cast<W>(1e-30) ? range + static_cast<W>(1e-6) : range);
+  const V inverse = 1 / (range <= kTinyPaddleRange<W> ? range + static_cast<W>(1e-6) : range);
   return {plan.high * inverse, range, zero};
 }
 

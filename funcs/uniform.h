@@ -1,39 +1,53 @@
 #pragma once
 
-// The smallest evenly spaced grid that covers a range and holds 0.
+// The smallest evenly spaced grid that covers a range and holds 0. V's lanes are doubles.
 
 #include "funcs/lane.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
+template <typename V>
 struct Cover {
-  double step;
+  V step;
   // How many of the steps lie below 0.
-  double steps_below;
+  V steps_below;
 };
 
-// Whether a * m <= b * n, exactly. Equal rounded products are settled by their rounding errors.
-FQ_INLINE bool ProductAtMost(double a, double m, double b, double n) {
-  const double left = a * m;
-  const double right = b * n;
-  if (left != right) return left < right;
-  return __builtin_fma(a, m, -left) <= __builtin_fma(b, n, -right);
+// Has the sign of a * m - b * n, exactly. Equal rounded products are settled by their errors.
+template <typename V>
+FQ_INLINE V CompareProducts(V a, V m, V b, V n) {
+  using L = Lane<V>;
+  const V left = a * m;
+  const V right = b * n;
+  V difference = left - right;
+  if (!L::AnyAbove(left == right ? left : Splat<V>(0), Splat<V>(0))) return difference;
+  for (int i = 0; i < L::kSize; ++i) {
+    const double both = L::Get(left, i);
+    if (both != L::Get(right, i)) continue;
+    L::Set(difference, i,
+           __builtin_fma(L::Get(a, i), L::Get(m, i), -both) -
+               __builtin_fma(L::Get(b, i), L::Get(n, i), -both));
+  }
+  return difference;
 }
 
 // Covers [-below, above] with `steps` steps. Both magnitudes are finite.
-FQ_INLINE Cover SolveCover(double below, double above, double steps) {
-  if (below == 0) return {above / steps, 0};
-  if (above == 0) return {below / steps, steps};
+template <typename V>
+FQ_INLINE Cover<V> SolveCover(V below, V above, double steps) {
   // Only the ratio decides the split, so move both where no product overflows or underflows.
-  const double larger = Max(below, above);
-  const double factor = larger > 0x1p500 ? 0x1p-500 : larger < 0x1p-500 ? 0x1p500 : 1;
-  const double a = below * factor;
-  const double b = above * factor;
+  const V larger = Max(below, above);
+  const V factor = larger > 0x1p500    ? Splat<V>(0x1p-500)
+                   : larger < 0x1p-500 ? Splat<V>(0x1p500)
+                                       : Splat<V>(1);
+  const V a = below * factor;
+  const V b = above * factor;
   // With k steps below 0 the step is max(a / k, b / (steps - k)). The first term falls and the
   // second rises, so the best k is on one side or the other of where they cross.
-  double k = Clamp(Lane<double>::Floor(a * steps / (a + b)), 1.0, steps - 1);
-  if (k < steps - 1 && !ProductAtMost(a, steps - k - 1, b, k)) k += 1;
-  return {Max(below / k, above / (steps - k)), k};
+  V k = ClampTo(Lane<V>::Floor(a * steps / (a + b)), 1, steps - 1);
+  k = CompareProducts(a, steps - k - 1, b, k) > 0 ? k + 1 : k;
+  // A side with nothing on it gets no steps.
+  k = below == 0 ? Splat<V>(0) : above == 0 ? Splat<V>(steps) : k;
+  return {Max(below / Max(k, Splat<V>(1)), above / Max(steps - k, Splat<V>(1))), k};
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

@@ -4,6 +4,7 @@
 
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
+#include "funcs/cpu/subnormals.h"
 #include "funcs/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
@@ -18,12 +19,16 @@ struct PacketAccess {
   int64_t at;
   int count;
   const uint32_t* draws;
+  bool lowers = false;
 
   FQ_INLINE void Load(const void* tensor, V (&values)[N]) const {
     FQ_EACH(i, N) values[i] = LoadPacket(static_cast<const T*>(tensor) + at + i * kSize, count);
   }
 
-  FQ_INLINE void Store(void* tensor, const V (&values)[N]) const {
+  FQ_INLINE void Store(void* tensor, V (&values)[N]) const {
+    if (kHasSlowSubnormals<T> && __builtin_expect(lowers, 0)) {
+      FQ_EACH(i, N) values[i] = Lower(values[i]);
+    }
     FQ_EACH(i, N) StorePacket(static_cast<T*>(tensor) + at + i * kSize, values[i], count);
   }
 

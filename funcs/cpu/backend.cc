@@ -5,11 +5,12 @@
 #include <mutex>
 #include <vector>
 
+#include "core/float_environment.h"
 #include "fakequant/context.h"
 #include "funcs/cpu/count.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/schedule.h"
-#include "funcs/lane.h"
+#include "funcs/round.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -57,6 +58,15 @@ void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statist
   });
 }
 
+// What funcs/cpu/subnormals.h takes for granted. Directed rounding tells a subnormal from 0.
+template <typename T, typename W>
+bool MayAvoidSubnormals(const Recipe<W>& recipe) {
+  const Rounder rounder = recipe.path.rounder;
+  return kHasSlowSubnormals<T> && rounder != Rounder::kNone && rounder != Rounder::kThreshold &&
+         FinestStep(recipe.grid) >= 0x1p-30F && recipe.grid.high >= 1 &&
+         recipe.grid.high <= 0x1p32F;
+}
+
 template <typename T, typename W = ScaleType<T>>
 void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   const PanelKernels<T> kernels = KernelsFor<T>(context);
@@ -65,6 +75,7 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   const Schedule schedule(job.tiling, /*fuse=*/plan.computed);
   const bool fused = plan.computed && schedule.holds_whole_groups();
   const bool two_passes = plan.computed && !fused;
+  const bool avoids_subnormals = MayAvoidSubnormals<T>(job.recipe);
 
   std::vector<Key<W>> keys(two_passes ? 2 * job.tiling.groups : 0);
   Key<W>* const high = keys.data();
@@ -75,9 +86,11 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   schedule.ForEachPanel(/*backward=*/two_passes, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
-    kernels.solve(plan, panel, two_passes ? high + panel.first_group : tables.high,
+    kernels.solve(job, panel, two_passes ? high + panel.first_group : tables.high,
                   two_passes ? low + panel.first_group : tables.low,
-                  fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr, tables);
+                  fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr,
+                  avoids_subnormals, tables);
+    const FlushToZero flush(tables.subnormals == Subnormals::kFlushed);
     kernels.map(job, panel, fused, tables);
   });
 }
@@ -97,7 +110,8 @@ void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
     // The steps repeat for joined rows, even in a last chunk that is too short to suggest it.
     Panel steps = panel;
     steps.rows = order.down && order.width > tiling.cols ? tiling.tile_rows : 1;
-    kernels.solve(learned.job.plan, steps, nullptr, nullptr, nullptr, tables);
+    kernels.solve(learned.job, steps, nullptr, nullptr, nullptr, /*avoids_subnormals=*/false,
+                  tables);
     kernels.learn(learned, panel, tables, ThreadTables<W, LaneTables>());
   });
 }

@@ -17,55 +17,99 @@ struct WideRows {
 };
 
 FQ_INLINE WideRows Widen(const Panel& panel) {
-  static_assert(kJoinedRows % kLanes<float> == 0 && kNarrowRow * kJoinedRows <= kPanelWidth / 2);
-  const bool joins =
-      panel.cols == panel.stride && panel.cols <= kNarrowRow && panel.rows > kJoinedRows;
-  if (!joins) return {panel.rows, panel.cols, panel.stride, 0};
-  const int64_t cols = panel.cols * kJoinedRows;
-  return {panel.rows / kJoinedRows, cols, cols, panel.rows % kJoinedRows * panel.cols};
+  static_assert(kJoinedRows % kLanes<float> == 0 && kNarrowRow * kJoinedRows <= kPanelWidth);
+  if (panel.cols != panel.stride || panel.cols > kNarrowRow) {
+    return {panel.rows, panel.cols, panel.stride, 0};
+  }
+  const int64_t cols = panel.cols * Min(panel.rows, kJoinedRows);
+  const int64_t rest = panel.rows > kJoinedRows ? panel.rows % kJoinedRows * panel.cols : 0;
+  return {Max<int64_t>(panel.rows / kJoinedRows, 1), cols, cols, rest};
+}
+
+// Nearly every panel of a tensor has the same runs as the last, so the map is kept.
+template <typename W>
+void MapRuns(const Panel& __restrict panel, RunMap<W>& __restrict map) {
+  if (map.run == panel.run && map.period == panel.period && map.cols >= panel.cols) return;
+  map.run = panel.run;
+  map.period = panel.period;
+  map.cols = panel.cols;
+  Key<W> group = -1;
+  // A last, partial packet reads past the columns.
+  for (int64_t col = 0, in_run = 0, in_period = 0; col < panel.cols + kLanes<W>; ++col) {
+    if (in_run == 0) map.first_col[++group] = static_cast<Key<W>>(col);
+    map.group[col] = group;
+    if (++in_run == panel.run) in_run = 0;
+    if (++in_period == panel.period) in_run = in_period = 0;
+  }
+}
+
+// Packet i's largest key, in lane i.
+template <int kCount, typename Keys>
+FQ_INLINE Keys LargestOfEach(const Keys* packets) {
+  if constexpr (kCount == 1) {
+    return *packets;
+  } else {
+    return LargerOfPairs(LargestOfEach<kCount / 2>(packets),
+                         LargestOfEach<kCount / 2>(packets + kCount / 2));
+  }
 }
 
 template <typename W>
-void MergeColumns(const Panel& __restrict panel, Key<W>* keys) {
+void MergeColumns(const Panel& __restrict panel, RunMap<W>& map, Key<W>* keys) {
   using Keys = KeysOf<Packet<W>>;
   constexpr int kSize = kLanes<W>;
-  for (int64_t start = panel.cols, end = Widen(panel).cols; start < end; start += panel.cols) {
-    for (int64_t col = 0; col < panel.cols; ++col) keys[col] = MaxKey(keys[col], keys[start + col]);
+  const auto load = [keys](int64_t col) { return LoadVector<Keys>(keys + col, kSize); };
+  if (const int64_t joined = Widen(panel).cols; joined > panel.cols) {
+    for (int64_t col = 0; col < panel.cols; col += kSize) {
+      Keys largest{};
+      for (int64_t at = 0; at < joined; at += panel.cols) largest = MaxKey(largest, load(at + col));
+      StoreVector(keys + col, largest, kSize);
+    }
   }
   if (panel.run == 1) return;
-  for (int64_t group = 0; group < panel.groups; ++group) {
-    const int64_t start = group * panel.run;
-    const int64_t end = panel.cols - start < panel.run ? panel.cols : start + panel.run;
-    Keys largest{};
-    for (int64_t col = start; col < end; col += kSize) {
+  MapRuns(panel, map);
+  int64_t col = 0;
+  for (int64_t first = 0; first < panel.groups; first += kSize) {
+    Keys runs[kSize];
+    for (int i = 0; i < kSize; ++i) {
+      const int64_t group = first + i;
+      const int64_t end = group + 1 < panel.groups ? map.first_col[group + 1] : panel.cols;
+      Keys largest{};
+      for (; col + kSize < end; col += kSize) largest = MaxKey(largest, load(col));
       const auto inside = Iota<Key<W>, kSize>() < static_cast<Key<W>>(end - col);
-      largest = MaxKey(largest, inside ? LoadVector<Keys>(keys + col, kSize) : Keys{});
+      runs[i] = inside ? MaxKey(largest, load(col)) : largest;
+      col = end;
     }
-    keys[group] = LargestLane<Key<W>, kSize>(largest);
+    StoreVector(keys + first, LargestOfEach<kSize>(runs), kSize);
   }
 }
 
-template <typename W>
-void SpreadOverColumns(const Panel& __restrict panel, W* table) {
+// Both loops work in place, so they start from the far end.
+template <typename W, typename... Table>
+void SpreadOverColumns(const Panel& __restrict panel, RunMap<W>& map, Table* __restrict... tables) {
   constexpr int kSize = kLanes<W>;
+  const int64_t last_packet = (panel.cols - 1) / kSize * kSize;
   if (panel.run > 1) {
-    W groups[kPanelWidth / 2];
-    __builtin_memcpy(groups, table, panel.groups * sizeof(W));
-    // What a store writes past its run, the next run overwrites.
-    for (int64_t group = 0; group < panel.groups; ++group) {
-      const int64_t start = group * panel.run;
-      const int64_t end = panel.cols - start < panel.run ? panel.cols : start + panel.run;
-      for (int64_t col = start; col < end; col += kSize) {
-        StoreVector(table + col, Splat<Packet<W>>(groups[group]), kSize);
-      }
+    MapRuns(panel, map);
+    for (int64_t col = last_packet; col >= 0; col -= kSize) {
+      const Key<W> first = map.group[col];
+      const auto lanes = LoadVector<KeysOf<Packet<W>>>(map.group + col, kSize) - first;
+      (StoreVector(tables + col, Permute(LoadPacket(tables + first, kSize), lanes), kSize), ...);
     }
   }
-  const int64_t cols = Widen(panel).cols;
-  for (int64_t filled = panel.cols; filled < cols; filled *= 2) {
-    __builtin_memcpy(table + filled, table, filled * sizeof(W));
-  }
-  // A last, partial packet reads past the columns, and rubbish there could be slow.
-  StoreVector(table + cols, Splat<Packet<W>>(1), kSize);
+  const int64_t joined = Widen(panel).cols;
+  const auto repeat = [&](W* table) {
+    // What a store writes past its row, a later one overwrites.
+    for (int64_t col = last_packet; col >= 0 && joined > panel.cols; col -= kSize) {
+      const Packet<W> steps = LoadPacket(table + col, kSize);
+      for (int64_t at = panel.cols; at < joined; at += panel.cols) {
+        StoreVector(table + at + col, steps, kSize);
+      }
+    }
+    // A last, partial packet reads past the columns, and rubbish there could be slow.
+    StoreVector(table + joined, Splat<Packet<W>>(1), kSize);
+  };
+  (repeat(tables), ...);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

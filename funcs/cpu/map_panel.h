@@ -41,24 +41,38 @@ FQ_INLINE void WithDraws(const Job<W>& job, Span span, const Visit& visit) {
   }
 }
 
+// `count` elements of each of N packets, from column `col` on.
+template <typename T, int N, bool kFull, typename AnyPath, typename Steps>
+FQ_INLINE void MapPackets(const AnyPath& path, const Job<ScaleType<T>>& job, const Span& span,
+                          int64_t col, int count, const Steps& steps, Subnormals subnormals) {
+  // The tests of the path take the code out of the loops that cannot need it.
+  const bool lifts = kHasSlowSubnormals<T> && path.scaling != Scaling::kNone &&
+                     path.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
+  const PacketAccess<T, N> access = {
+      span.start + col, count, span.draws + (col - span.begin),
+      path.output == Output::kValue && subnormals == Subnormals::kLiftedAndLowered};
+  Packet<ScaleType<T>> values[N];
+  Read<std::is_same_v<AnyPath, Path>>(job, access, values);
+  if (__builtin_expect(lifts, 0)) FQ_EACH(i, N) values[i] = Lift(values[i]);
+  TransformAlong<kFull>(path, job, access, StepsFrom<Steps>{steps, col}, values);
+}
+
 // Any job, and any length.
 template <typename T, typename Steps>
 __attribute__((noinline)) void MapAnySpan(const Job<ScaleType<T>>& __restrict job, const Span& span,
-                                          const Steps& steps) {
+                                          const Steps& steps, Subnormals subnormals) {
   constexpr int64_t kSize = kLanes<ScaleType<T>>;
   for (int64_t col = span.begin; col < span.end; col += kSize) {
     if (!job.reads_codes && job.recipe.path.output != Output::kCode) PrefetchFor<T, 1>(span, col);
     const auto count = static_cast<int>(span.end - col < kSize ? span.end - col : kSize);
-    const PacketAccess<T, 1> access = {span.start + col, count, span.draws + (col - span.begin)};
-    Packet<ScaleType<T>> values[1];
-    Read<true>(job, access, values);
-    Transform<true>(job, access, StepsFrom<Steps>{steps, col}, values);
+    MapPackets<T, 1, true>(job.recipe.path, job, span, col, count, steps, subnormals);
   }
 }
 
 // A job that takes this path. With no branch in the loop, its constants stay in registers.
 template <typename T, typename Steps, typename Fixed>
-void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, const Steps& source) {
+void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, const Steps& source,
+                Subnormals subnormals) {
   constexpr int64_t kSize = kLanes<ScaleType<T>>;
   const Steps steps = source;
   Span span = whole;
@@ -67,13 +81,10 @@ void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, cons
   for (; span.begin + kPackets * kSize <= span.end;
        span.begin += kPackets * kSize, span.draws += kPackets * kSize) {
     PrefetchFor<T, kPackets>(span, span.begin);
-    const PacketAccess<T, kPackets> access = {span.start + span.begin, kSize, span.draws};
-    Packet<ScaleType<T>> values[kPackets];
-    Read<false>(job, access, values);
-    TransformAlong<Fixed::rounder == Rounder::kStochastic>(
-        Fixed{}, job, access, StepsFrom<Steps>{steps, span.begin}, values);
+    MapPackets<T, kPackets, Fixed::rounder == Rounder::kStochastic>(Fixed{}, job, span, span.begin,
+                                                                    kSize, steps, subnormals);
   }
-  if (span.begin < span.end) MapAnySpan<T>(job, Span(span), source);
+  if (span.begin < span.end) MapAnySpan<T>(job, Span(span), source, subnormals);
 }
 
 template <typename T, typename Steps>
@@ -81,22 +92,24 @@ class SpanMapper {
   using W = ScaleType<T>;
 
  public:
-  SpanMapper(const Job<W>& job, bool may_overflow) : job_(job) {
+  SpanMapper(const Job<W>& job, const Tables<W>& tables)
+      : job_(job), subnormals_(tables.subnormals) {
     // float64 is for checking results, and does not repay the compile time.
     if constexpr (!std::is_same_v<T, double>) {
       if (job.reads_codes) return;
-      VisitHotPath(job.recipe.path, may_overflow,
+      VisitHotPath(job.recipe.path, tables.may_overflow,
                    [&](auto fixed) { map_ = MapHotSpan<T, Steps, decltype(fixed)>; });
     }
   }
 
   FQ_INLINE void operator()(const Span& whole, const Steps& steps) const {
-    WithDraws(job_, whole, [&](const Span& span) { map_(job_, span, steps); });
+    WithDraws(job_, whole, [&](const Span& span) { map_(job_, span, steps, subnormals_); });
   }
 
  private:
   const Job<W>& job_;
-  void (*map_)(const Job<W>&, const Span&, const Steps&) = MapAnySpan<T, Steps>;
+  Subnormals subnormals_;
+  decltype(&MapAnySpan<T, Steps>) map_ = MapAnySpan<T, Steps>;
 };
 
 template <typename T>
@@ -117,12 +130,12 @@ void MapPanel(const Job<ScaleType<T>>& job, const Panel& panel, bool reduced,
                 nullptr};
   };
   if (panel.by_column) {
-    const SpanMapper<T, ColumnSteps<W>> map(job, tables.may_overflow);
+    const SpanMapper<T, ColumnSteps<W>> map(job, tables);
     for (int64_t row = 0; row < wide.rows; ++row) map(span(row, 0, wide.cols), {tables});
     if (wide.rest > 0) map(span(wide.rows, 0, wide.rest), {tables});
     return;
   }
-  const SpanMapper<T, RunSteps<W>> map(job, tables.may_overflow);
+  const SpanMapper<T, RunSteps<W>> map(job, tables);
   const bool whole_packets = panel.run >= kLanes<W> && (panel.run & (panel.run - 1)) == 0;
   for (int64_t row = 0; row < panel.rows; ++row) {
     if (whole_packets) {

@@ -39,12 +39,25 @@ struct PacketLane {
   using Bits = Vector<Word<W>, kSize>;
   using Keys = Vector<Key<W>, kSize>;
   using Native = EigenPacket<W>;
+  using Doubles = Packet<double>;
+  static constexpr int kParts = kSize / kLanes<double>;
+  struct Parts {
+    Vector<W, kLanes<double>> at[kParts];
+  };
 
   // GCC leaves pset1 inside loops. Subtracting +0 changes no value, -0 included.
   static FQ_INLINE V Splat(W value) { return value - V{}; }
   static FQ_INLINE W Get(V lane, int index) { return lane[index]; }
   static FQ_INLINE void Set(V& lane, int index, W value) { lane[index] = value; }
   static FQ_INLINE V Floor(V a) { return BitCast<V>(Eigen::internal::pfloor(BitCast<Native>(a))); }
+  static FQ_INLINE Doubles ToDoubles(V a, int part) {
+    return __builtin_convertvector(BitCast<Parts>(a).at[part], Doubles);
+  }
+  static FQ_INLINE V FromDoubles(const Doubles (&doubles)[kParts]) {
+    Parts parts;
+    FQ_EACH(i, kParts) parts.at[i] = __builtin_convertvector(doubles[i], Vector<W, kLanes<double>>);
+    return BitCast<V>(parts);
+  }
 
 #ifdef EIGEN_VECTORIZE_SSE
   static FQ_INLINE V Min(V a, V b) { return Eigen::internal::pmin<Native>(a, b); }
@@ -159,7 +172,8 @@ template <typename T>
 FQ_INLINE void StorePacket(T* to, Packet<ScaleType<T>> values, int count) {
   using V = Packet<ScaleType<T>>;
   if constexpr (std::is_same_v<T, bfloat16>) {
-    StoreNarrowed<V>(&to->bits, ToBfloat16(values), count);
+    // On a CPU a NaN's payload is that of a bfloat16 input, or the default one.
+    StoreNarrowed<V>(&to->bits, RoundToBfloat16(values), count);
   } else if constexpr (std::is_same_v<T, float16>) {
 #if defined(EIGEN_VECTORIZE_AVX512)
     StoreVector(&to->bits, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), count);
@@ -182,6 +196,18 @@ FQ_INLINE Integers Shuffle(Integers a, Integers b) {
   return __builtin_shufflevector(a, b, kIndex...);
 #else
   return __builtin_shuffle(a, b, Integers{kIndex...});
+#endif
+}
+
+// Lane i of the result is lane `lanes[i]` of `values`.
+template <typename V>
+FQ_INLINE V Permute(V values, KeysOf<V> lanes) {
+#ifdef __clang__
+  V result{};
+  FQ_EACH(i, Lane<V>::kSize) result[i] = values[lanes[i]];
+  return result;
+#else
+  return __builtin_shuffle(values, lanes);
 #endif
 }
 
@@ -216,6 +242,11 @@ FQ_INLINE Keys LargerOfPairs(Keys a, Keys b, std::index_sequence<kIndex...> /*la
   const Keys even = Shuffle<2 * kIndex...>(a, b);
   const Keys odd = Shuffle<2 * kIndex + 1 ...>(a, b);
   return even < odd ? odd : even;
+}
+
+template <typename Keys>
+FQ_INLINE Keys LargerOfPairs(Keys a, Keys b) {
+  return LargerOfPairs(a, b, std::make_index_sequence<sizeof(a) / sizeof(a[0])>());
 }
 
 // The sum of each pair of neighbouring lanes: a's pairs, then b's.

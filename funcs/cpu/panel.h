@@ -16,8 +16,8 @@ struct Panel {
   // Of the first element, and from one row to the next.
   int64_t offset, stride;
   int64_t rows, cols;
-  // How many columns each group takes. The last may take fewer.
-  int64_t run;
+  // How many columns each group takes. The last of each `period` columns may take fewer.
+  int64_t run, period;
   int64_t first_group, groups;
   // True for the one panel that holds its groups' first elements.
   bool leads;
@@ -30,13 +30,35 @@ constexpr int64_t kPanelWidth = 4096;
 // Room for a last, partial packet. It also keeps the tables from sharing cache sets.
 constexpr int64_t kTableLength = kPanelWidth + 80;
 
+// For a panel that goes by column: each column's group, and each group's first column.
+template <typename W>
+struct RunMap {
+  Key<W> group[kTableLength], first_col[kTableLength];
+  // Those of the panel that it was made for.
+  int64_t run, period, cols;
+};
+
+// What a panel does about slow subnormals: see funcs/cpu/subnormals.h.
+enum class Subnormals {
+  kKept,
+  kFlushed,           // By the processor, as none can change a result.
+  kLifted,            // x and Step::forward are moved up by a power of two.
+  kLiftedAndLowered,  // So is Step::backward, and the output is moved down again.
+};
+
+// float16's subnormals are normal in float, and float64 is for checking results.
+template <typename T>
+inline constexpr bool kHasSlowSubnormals = std::is_same_v<T, float> || std::is_same_v<T, bfloat16>;
+
 // One entry for each of a panel's groups.
 template <typename W>
 struct alignas(64) Tables {
   Key<W> high[kTableLength], low[kTableLength];
   W forward[kTableLength], backward[kTableLength], zero_point[kTableLength];
+  RunMap<W> runs;
   // Whether any of these scales is above the plan's safe one.
   bool may_overflow;
+  Subnormals subnormals;
 };
 
 // The lanes of the sums that a panel is adding up.
@@ -53,8 +75,8 @@ struct PanelKernels {
                  Tables<W>& tables);
   // Fills the tables' steps from keys, which start at the panel's first group. If `upcoming` is
   // set, what follows it is fetched meanwhile.
-  void (*solve)(const ScalePlan<W>& plan, const Panel& panel, const Key<W>* high, const Key<W>* low,
-                const void* upcoming, Tables<W>& tables);
+  void (*solve)(const Job<W>& job, const Panel& panel, const Key<W>* high, const Key<W>* low,
+                const void* upcoming, bool avoids_subnormals, Tables<W>& tables);
   // `reduced` says that reduce has just seen this panel, so it is the next one that needs fetching.
   void (*map)(const Job<W>& job, const Panel& panel, bool reduced, const Tables<W>& tables);
   // The panel holds whole chunks. Those that are empty get no partial sum.

@@ -63,13 +63,12 @@ class PanelReducer {
 
   FQ_INLINE void ByColumn(Tables<W>& tables) const {
     const auto [rows, cols, stride, rest] = Widen(panel_);
-    __builtin_memset(tables.high, 0, (cols + kSize) * sizeof(Key<W>));
-    if (kTwoSided) __builtin_memset(tables.low, 0, (cols + kSize) * sizeof(Key<W>));
-    int64_t row = 0;
+    Rows<1, true>(0, stride, cols, tables);
+    int64_t row = 1;
     for (; row + kUnroll <= rows; row += kUnroll) Rows<kUnroll>(row, stride, cols, tables);
     for (; row <= rows; ++row) Rows<1>(row, stride, row < rows ? cols : rest, tables);
-    MergeColumns<W>(panel_, tables.high);
-    if (kTwoSided) MergeColumns<W>(panel_, tables.low);
+    MergeColumns<W>(panel_, tables.runs, tables.high);
+    if (kTwoSided) MergeColumns<W>(panel_, tables.runs, tables.low);
   }
 
  private:
@@ -112,22 +111,23 @@ class PanelReducer {
     } else {
       const Extremes a = ShortRuns<kRuns / 2>(at);
       const Extremes b = ShortRuns<kRuns / 2>(at + kRuns / 2 * panel_.run);
-      constexpr auto kEach = std::make_index_sequence<kSize>();
-      return {LargerOfPairs(a.high, b.high, kEach),
-              kTwoSided ? LargerOfPairs(a.low, b.low, kEach) : Keys{}};
+      return {LargerOfPairs(a.high, b.high), kTwoSided ? LargerOfPairs(a.low, b.low) : Keys{}};
     }
   }
 
   // Several rows at a time, so that the tables are read and written less often than x.
-  template <int kRows>
+  template <int kRows, bool kFirst = false>
   FQ_INLINE void Rows(int64_t row, int64_t stride, int64_t cols, Tables<W>& tables) const {
     const int64_t start = panel_.offset + row * stride;
+    const uintptr_t ahead =
+        panel_.rows == 1 ? ahead_ : AddressOf(x_, kRows * stride * int64_t{sizeof(T)});
     const auto fold = [&](int64_t col, int count) {
-      Extremes extremes = {LoadVector<Keys>(tables.high + col, kSize), Keys{}};
-      if (kTwoSided) extremes.low = LoadVector<Keys>(tables.low + col, kSize);
+      Extremes extremes{};
+      if (!kFirst) extremes.high = LoadVector<Keys>(tables.high + col, kSize);
+      if (!kFirst && kTwoSided) extremes.low = LoadVector<Keys>(tables.low + col, kSize);
       FQ_EACH(i, kRows) {
         const int64_t at = start + i * stride + col;
-        Prefetch<1>(AddressOf(x_, (at + kRows * stride) * int64_t{sizeof(T)}));
+        Prefetch<1>(ahead + at * sizeof(T));
         Fold(at, count, extremes);
       }
       StoreVector(tables.high + col, extremes.high, kSize);

@@ -9,10 +9,10 @@ namespace fakequant::internal {
 namespace {
 
 // All in elements.
-// What one thread takes at a time, and what makes it worth waking.
+// What one thread takes at a time.
 constexpr int64_t kTask = 1 << 16;
-constexpr int64_t kLeastPerThread = 1 << 17;
-// A fused panel of one row stays in the first-level cache, and any fused panel in the second.
+// A fused panel of one row stays in the first-level cache, and any fused panel in the second. One
+// that goes by column is half as long, to leave room for its tables.
 constexpr int64_t kFusedRow = 1 << 10;
 constexpr int64_t kFusedMost = 1 << 17;
 // Narrower strips of a wide matrix waste the memory's bandwidth.
@@ -20,12 +20,28 @@ constexpr int64_t kLeastStrip = 1 << 10;
 // Enough rows to repay a panel's table of steps.
 constexpr int64_t kLeastRows = 64;
 
+// Below these lengths, setting up a loop for each run or row costs more than a table of columns.
+constexpr int64_t kShortRun = 128;
+constexpr int64_t kShortRow = 384;
+constexpr int64_t kWidestPacket = 16;
+
 bool GoesByColumn(const Tiling& tiling) {
-  constexpr int64_t kWidestPacket = 16;
-  const bool whole_packets = tiling.tile_cols % kWidestPacket == 0;
+  const int64_t run = tiling.tile_cols;
+  const bool has_tail = run != kWidestPacket && run % (2 * kWidestPacket) != 0;
   // Spreading the steps over columns costs about a row's work, so more rows repay longer runs.
-  return tiling.tile_cols < kWidestPacket ||
-         (!whole_packets && tiling.tile_rows >= 8 && tiling.tile_cols < 16 * kWidestPacket);
+  const int64_t short_run = tiling.tile_rows > 1 ? 2 * kShortRun : kShortRun;
+  return run < kWidestPacket || (has_tail && run < short_run && tiling.size > run);
+}
+
+// Short rows that end in a short block.
+bool HasRaggedRows(const Tiling& tiling) {
+  return tiling.tile_rows == 1 && tiling.size > tiling.cols && tiling.cols < kShortRow;
+}
+
+// One row, with a tile for each of `tiling`'s rows.
+Tiling JoinRows(const Tiling& tiling) {
+  const int64_t rows = tiling.batches * tiling.rows;
+  return {1, 1, tiling.size, 1, tiling.cols, 1, rows, rows, tiling.size};
 }
 
 }  // namespace
@@ -52,11 +68,19 @@ Schedule::Cut::Piece Schedule::Cut::operator[](int64_t index) const {
 }
 
 Schedule::Schedule(const Tiling& tiling, bool fuse)
-    : tiling_(tiling), by_column_(GoesByColumn(tiling)) {
+    : Schedule(tiling, fuse, HasRaggedRows(tiling)) {}
+
+Schedule::Schedule(const Tiling& groups, bool fuse, bool joins_rows)
+    : tiling_(joins_rows ? JoinRows(groups) : groups),
+      run_(groups.tile_cols),
+      runs_per_tile_(joins_rows ? groups.columns : 1),
+      by_column_(joins_rows || GoesByColumn(groups)) {
+  const Tiling& tiling = tiling_;
   const int64_t run = tiling.tile_cols;
   const int64_t widest = by_column_ ? kPanelWidth : std::min(run, kTask) * kPanelWidth;
   // A multiple of 16 groups fills the packets that solve them.
-  const int64_t fused_row = run * (run < kFusedRow / 4 ? 16 * CeilDivide(kFusedRow, 16 * run) : 1);
+  const int64_t bunch = run <= (by_column_ ? kShortRun / 2 : kShortRun) ? kWidestPacket : 1;
+  const int64_t fused_row = run * bunch * CeilDivide(kFusedRow / (by_column_ ? 2 : 1), bunch * run);
   const int64_t strip = tiling.tile_rows == 1 ? fused_row : run * CeilDivide(kLeastStrip, run);
   int64_t span_cols = std::min({strip, widest, run * tiling.columns});
   int64_t span_rows = tiling.tile_rows;
@@ -68,7 +92,8 @@ Schedule::Schedule(const Tiling& tiling, bool fuse)
   cols_ = Cut(tiling.cols, run, span_cols);
 }
 
-Schedule::Schedule(const Tiling& tiling, const SumOrder& order) : Schedule(tiling, /*fuse=*/false) {
+Schedule::Schedule(const Tiling& tiling, const SumOrder& order)
+    : Schedule(tiling, /*fuse=*/false, /*joins_rows=*/false) {
   // A run is cut only every kTask elements, and the lanes of that many fit their tables.
   static_assert(kTask % (kLinesAlong * kSumLanes) == 0 && kTask / kLinesAlong <= kPanelWidth);
   if (!order.down) return;
@@ -94,9 +119,9 @@ void Schedule::ForEachPanel(bool backward, void (*prepare)(),
       const Cut::Piece across = cols_[col];
       const int64_t band = batch * tiling_.bands + down.first_tile;
       visit({(batch * tiling_.rows + down.start) * tiling_.cols + across.start, tiling_.cols,
-             down.length, across.length, std::min(tiling_.tile_cols, across.length),
-             band * tiling_.columns + across.first_tile, across.tiles, down.leads && across.leads,
-             by_column_});
+             down.length, across.length, std::min(run_, across.length), tiling_.tile_cols,
+             (band * tiling_.columns + across.first_tile) * runs_per_tile_,
+             across.tiles * runs_per_tile_, down.leads && across.leads, by_column_});
       if (++col < cols_.pieces()) continue;
       col = 0;
       if (++row < rows_.pieces()) continue;
@@ -104,7 +129,7 @@ void Schedule::ForEachPanel(bool backward, void (*prepare)(),
       ++batch;
     }
   };
-  ParallelFor(tasks, tiling_.size / kLeastPerThread, run, prepare);
+  ParallelFor(tasks, tiling_.size / kLeastElementsPerThread, run, prepare);
 }
 
 }  // namespace fakequant::internal

@@ -46,7 +46,11 @@ class Schedule {
     int64_t ratio_ = 0;
   };
 
+  // If `joins_rows`, the cuts treat each row of groups as one tile.
+  Schedule(const Tiling& groups, bool fuse, bool joins_rows);
+
   Tiling tiling_;
+  int64_t run_, runs_per_tile_;
   bool by_column_;
   Cut rows_, cols_;
 };

@@ -30,10 +30,14 @@ inline const std::vector<Geometry>& Geometries() {
       {{70, 100}, "block=32"},
       {{50, 104}, "block=32"},
       {{5, 1001}, "block=7"},
+      {{1500, 3}, "block=2"},
+      {{3, 1001}, "block=48"},
       {{5000}, "block=1"},
       {{2100, 2}, "block=-1"},
       // Rows: several to a block, in registers, odd, and too long to fuse.
       {{45, 200}, "axis=0"},
+      {{300, 27}, "axis=0"},
+      {{9, 300}, "axis=0"},
       {{3, 8192}, "block=-1"},
       {{7, 1025}, "axis=0"},
       {{2, 70000}, "axis=0"},
@@ -54,6 +58,7 @@ inline const std::vector<Geometry>& Geometries() {
       {{96, 136}, "axis=0,block=32"},
       {{3, 70, 40}, "axis=1,block=32"},
       {{40, 64, 3}, "axis=1,block=16"},
+      {{2, 70, 49}, "axis=1,block=32"},
       // Tiles: large, small, as wide as the matrix, and split with a short last one.
       {{200, 264}, "block=128x128"},
       {{2, 50, 48}, "block=4x8"},
