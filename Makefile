@@ -83,8 +83,10 @@ test-huge: .venv/test.installed build
 bench: .venv/test.installed
 	$(call install,OFF,ON)
 	$(BUILD)/benchmarks/bench_cpu
-	set -e; for script in $(filter-out %_gpu.py,$(sort $(wildcard benchmarks/bench_*.py))); do \
-	  $(IN_VENV) python $$script; done
+	$(BUILD)/benchmarks/bench_evenness
+	$(IN_VENV) python benchmarks/bench_peers.py --chart docs/speed.png
+	set -e; for name in paddle step calls calibration analyze; do \
+	  $(IN_VENV) python benchmarks/bench_$$name.py; done
 
 lint: lint-python lint-cpp
 

@@ -1,16 +1,25 @@
-"""fakequant beside other libraries, as multiples of a copy: float32, one thread, from Python.
+"""fakequant beside other libraries, from Python with allocation included: float32, one thread.
 
-Each peer is at its best: it writes into a given output where it can, and is also tried under
-torch.compile. A peer's figure is marked with * if its bits differ from ours on this input.
+A figure is a multiple of the time that torch takes to clone the tensor. Each peer is at its best:
+torch asks for huge pages, and is also tried under torch.compile. A peer's figure is marked with *
+if its values differ from ours on this input.
 """
 
+import os
+
+# Read at import. Otherwise page faults would be most of a large torch call.
+os.environ.update(THP_MEM_ALLOC_ENABLE="1", OMP_NUM_THREADS="1")
+
+import argparse
 import statistics
 import sys
 import time
 
+import chart
 import fakequant as fq
 import ml_dtypes
 import numpy as np
+import paddle
 import torch
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
@@ -25,43 +34,36 @@ from tqdm import tqdm
 from unit_scaling.formats import FPFormat
 
 SHAPES = [(256, 1024), (4096, 4096)]
-SECONDS = 0.4
+SECONDS = 0.3
 STEP = 0.04
 
 
 def through_ml_dtypes(dtype):
-    def bind(x, out):
-        source, target, narrow = x.numpy(), out.numpy(), np.empty(x.shape, dtype)
-
-        def run():
-            np.copyto(narrow, source, casting="unsafe")
-            np.copyto(target, narrow, casting="unsafe")
-            return out
-
-        return run
+    def bind(x):
+        source = x.numpy()
+        return lambda: source.astype(dtype).astype(np.float32)
 
     return bind
 
 
-def through_torch(dtype):
-    def bind(x, out):
-        narrow = torch.empty(x.shape, dtype=dtype)
-        return lambda: out.copy_(narrow.copy_(x))
+def through_paddle(operator, *arguments):
+    def bind(x):
+        source = paddle.to_tensor(x.numpy())
+        return lambda: getattr(paddle._C_ops, operator)(source, *arguments)[0]
 
     return bind
 
 
 def eager(function):
-    return lambda x, out: lambda: function(x)
+    return lambda x: lambda: function(x)
 
 
 def compiled(function):
-    def bind(x, out):
+    def bind(x):
         torch.compiler.reset()
         # Without this option the compiler drops a cast to a narrow dtype and back.
-        options = {"emulate_precision_casts": True}
-        fused = torch.compile(lambda x, out: out.copy_(function(x)), dynamic=False, options=options)
-        return lambda: fused(x, out)
+        fused = torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})
+        return lambda: fused(x)
 
     return bind
 
@@ -71,11 +73,16 @@ def both(name, function):
 
 
 def casts(dtype, torch_dtype):
-    return {
-        "ml_dtypes": through_ml_dtypes(dtype),
-        "torch": through_torch(torch_dtype),
-        "torch, compiled": compiled(lambda x: x.to(torch_dtype).float()),
-    }
+    in_torch = both("torch", lambda x: x.to(torch_dtype).float())
+    return {"ml_dtypes": through_ml_dtypes(dtype)} | in_torch
+
+
+def int8(dims):
+    def run(x):
+        largest = x.abs().amax(dims, keepdim=True)
+        return (x * (127 * (1 / largest))).round().clamp(-128, 127) * largest / 127
+
+    return both("torch", run)
 
 
 def mx(element):
@@ -108,18 +115,31 @@ def int4(block):
 
 
 def cast(format, **options):
-    return lambda x, out: lambda: fq.cast(x, format, out=out, **options)
+    return eager(lambda x: fq.cast(x, format, **options))
 
 
 def scheme(text, **options):
-    return lambda x, out: lambda: fq.fake_quantize(x, text, out=out, **options)
+    return eager(lambda x: fq.fake_quantize(x, text, **options))
 
 
 ROWS = {
     "int8, given scale": (
         scheme("int8:arithmetic=reciprocal", scale=STEP),
         both("torch", lambda x: torch.fake_quantize_per_tensor_affine(x, STEP, 0, -128, 127))
-        | {"plain, compiled": compiled(lambda x: (x * (1 / STEP)).round().clamp(-128, 127) * STEP)},
+        | {
+            "plain torch, compiled": compiled(
+                lambda x: (x * (1 / STEP)).round().clamp(-128, 127) * STEP
+            )
+        },
+    ),
+    "int8, per tensor": (
+        scheme("int8:arithmetic=paddle"),
+        {"Paddle": through_paddle("fake_quantize_dequantize_abs_max", 8, 0)} | int8((0, 1)),
+    ),
+    "int8, per channel": (
+        scheme("int8:axis=0,arithmetic=paddle"),
+        {"Paddle": through_paddle("fake_channel_wise_quantize_dequantize_abs_max", 8, 0, 0)}
+        | int8(1),
     ),
     "cast, bfloat16": (cast("bfloat16"), casts(ml_dtypes.bfloat16, torch.bfloat16)),
     "cast, float8_e4m3fn": (
@@ -155,39 +175,54 @@ def in_copies(run, copy):
     deadline = time.perf_counter() + SECONDS
     while time.perf_counter() < deadline or len(times[run]) < 3:
         for function, taken in times.items():
-            taken += [seconds(function) for _ in range(4)][1:]
+            taken += [seconds(function) for _ in range(3)][1:]
     return statistics.median(times[run]) / statistics.median(times[copy])
 
 
 def measure(ours, peers, shape):
+    """Each library's time in copies, and the peers whose values differ from ours."""
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    out = torch.empty_like(x)
-    source, target = x.numpy(), out.numpy()
-
-    def copy():
-        np.copyto(target, source)
-
-    expected = ours(x, out)().clone()
-    figures = {"fakequant": f"{in_copies(ours(x, out), copy):.2f}"}
+    expected = ours(x)().numpy()
+    figures, differing = {"fakequant": in_copies(ours(x), x.clone)}, set()
     for name, bind in peers.items():
-        run = bind(x, out)
-        mark = "" if torch.equal(run(), expected) else "*"
-        figures[name] = f"{in_copies(run, copy):.2f}{mark}"
-    return figures
+        run = bind(x)
+        if not np.array_equal(np.asarray(run()), expected):
+            differing.add(name)
+        figures[name] = in_copies(run, x.clone)
+    return figures, differing
+
+
+def verdict(figures):
+    ours, *peers = figures.values()
+    return "met" if ours <= max(1.1, min(peers) / 2) else "missed"
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", help="where to draw the larger shape's figures")
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     fq.set_num_threads(1)
     if not pick_vec_isa():
         sys.exit("torch.compile would make scalar code here, which is no fair baseline")
+
+    def line(row, name, cells):
+        tqdm.write(f"{row:22}{name:24}" + "".join(f"{cell:>12}" for cell in cells))
+
     print(f"fakequant: {fq.backend_info()['isa']}; torch.compile: {pick_vec_isa()}")
-    print(f"{'':22}{'':24}" + "".join(f"{'x'.join(map(str, shape)):>12}" for shape in SHAPES))
+    print("target: twice as fast as the fastest peer, or at most 1.1 copies")
+    shapes = ["x".join(map(str, shape)) for shape in SHAPES]
+    line("", "", shapes)
+    largest = {}
     for row, (ours, peers) in tqdm(ROWS.items(), leave=False, disable=None):
         columns = [measure(ours, peers, shape) for shape in SHAPES]
-        for name in columns[0]:
-            label = row if name == "fakequant" else ""
-            tqdm.write(f"{label:22}{name:24}" + "".join(f"{each[name]:>12}" for each in columns))
+        for name in ["fakequant", *peers]:
+            cells = [f"{each[name]:.2f}{'*' * (name in marked)}" for each, marked in columns]
+            line(row if name == "fakequant" else "", name, cells)
+        line("", "target", [verdict(figures) for figures, _ in columns])
+        largest[row] = columns[-1][0]
+    if arguments.chart:
+        chart.draw(largest, f"{shapes[-1]} float32, one thread, from Python", arguments.chart)
 
 
 if __name__ == "__main__":
