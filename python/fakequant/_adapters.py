@@ -143,9 +143,7 @@ def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales
     """The shape of each of the scales that `quantize` returns, or None where it returns none."""
     groups = scale_shape(scheme._native, tuple(shape))
     by_range = scheme.arithmetic == "paddle"
-    two_levels = scheme.scale_format == "float8_e4m3fn" and (
-        given.scale is None or given.tensor_scale is not None
-    )
+    two_levels = scheme._has_two_levels and (given.scale is None or given.tensor_scale is not None)
     return Scales(
         None if by_range else groups,
         groups if by_range else None,

@@ -39,16 +39,12 @@ class Calibrated:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
-def _has_tensor_scale(scheme: Scheme) -> bool:
-    return scheme.scale_format == "float8_e4m3fn"
-
-
 def _solve(scheme: Scheme, low: np.ndarray, high: np.ndarray) -> Calibrated:
     """The scales are those that `quantize` computes for a tensor that just reaches the bounds."""
-    per_channel = scheme.axis is not None and not _has_tensor_scale(scheme)
+    per_channel = scheme.axis is not None and not scheme._has_two_levels
     shape = low.shape if per_channel else ()
     result = Calibrated(scheme, low.reshape(shape), high.reshape(shape))
-    if _has_tensor_scale(scheme):
+    if scheme._has_two_levels:
         two_levels = Scheme(scheme.format, scale_format=scheme.scale_format)
         return replace(result, tensor_scale=quantize(high, two_levels).tensor_scale)
     by_column = replace(scheme, axis=1) if per_channel else scheme
@@ -93,7 +89,7 @@ class Calibrator:
     @outside_graphs
     def update(self, x: Tensor) -> None:
         """Counts the values of x. If it fails or is interrupted, it counts all of them or none."""
-        axis = None if _has_tensor_scale(self._scheme) else self._scheme.axis
+        axis = None if self._scheme._has_two_levels else self._scheme.axis
         loan = borrow(x, axis)
         shape = tuple(self._native.histogram_shape(x.shape))
         if 0 in x.shape:

@@ -29,6 +29,7 @@ from ._tracing import constant
 
 T = TypeVar("T")
 
+ESTIMATORS = ("identity", "clipped")
 _NO_SCALES = Numbers()
 _NO_RANDOM = Random()
 _rounding_name = constant(_core.rounding_name)
@@ -136,7 +137,7 @@ def cast(
 
 def _is_clipped(estimator: str) -> bool:
     name = _checks.text("estimator", estimator).strip().lower()
-    if name not in ("identity", "clipped"):
+    if name not in ESTIMATORS:
         raise ValueError(f"estimator must be 'identity' or 'clipped', got {estimator!r}")
     return name == "clipped"
 

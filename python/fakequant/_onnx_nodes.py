@@ -42,7 +42,7 @@ def check_activation(scheme: Scheme, is_dynamic: bool) -> None:
         raise ValueError("QuantizeLinear has blocks along one axis, but no tiles")
     if scheme.block is not None and scheme.arithmetic == "reciprocal":
         raise ValueError("QuantizeLinear divides a block by its scale, and has no reciprocal")
-    if scheme.scale_format == "float8_e4m3fn":
+    if scheme._has_two_levels:
         raise ValueError("QuantizeLinear has no scales in two levels")
     if is_dynamic and scheme.scale_format != "float32":
         raise ValueError(

@@ -21,9 +21,8 @@ _PLAIN_DTYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     "bool",
 )
-_TWO_LEVELS = "float8_e4m3fn"
 # NumPy's own dtypes lack these, so their bit patterns are stored.
-_PATTERNS = {"bfloat16": "uint16", "float8_e8m0fnu": "uint8", _TWO_LEVELS: "uint8"}
+_PATTERNS = {"bfloat16": "uint16", "float8_e8m0fnu": "uint8", "float8_e4m3fn": "uint8"}
 
 
 def dtype_name(name: str, tensor: Tensor) -> str:
@@ -83,7 +82,7 @@ def _pack(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
         )
     groups, wide = tuple(scheme._native.scale_shape(codes.shape)), scale_dtype(dtype)
     arrays = {":codes": _bits.pack(codes, format)}
-    if scheme.scale_format == _TWO_LEVELS and q.tensor_scale is not None:
+    if scheme._has_two_levels and q.tensor_scale is not None:
         arrays[":tensor_scale"] = _field(q, "tensor_scale", wide, ())
     step = _step_field(scheme)
     steps = _field(q, step, wide, groups)
@@ -139,7 +138,7 @@ def _unpack(
 
     fields: dict[str, Any] = {"codes": codes(":codes", shape)}
     groups, step = tuple(scheme._native.scale_shape(shape)), _step_field(scheme)
-    if scheme.scale_format == _TWO_LEVELS and name + ":tensor_scale" in stored:
+    if scheme._has_two_levels and name + ":tensor_scale" in stored:
         fields["tensor_scale"] = _take(stored, name + ":tensor_scale", (), wide)
     narrow = _storage(scheme.scale_format)
     fields[step] = _take(stored, f"{name}:{step}", groups, *dict.fromkeys((narrow, wide)))

@@ -7,10 +7,10 @@ from typing import Any
 
 from .. import _checks, _core
 from .._formats import IntFormat
+from .._functional import ESTIMATORS
 from .._scheme import Scheme, SchemeLike, as_scheme
 
 _OBSERVERS = ("dynamic", *_core.OBSERVERS)
-_ESTIMATORS = ("identity", "clipped")
 # Paddle's converted layers take exponent and mantissa bits in place of a bit length.
 _FLOAT8_BITS = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}
 
@@ -123,7 +123,7 @@ class Settings:
             observer,
             # A float32 counts the window's rows.
             _checks.integer("window_size", window_size, 1, 2**24),
-            _choice("estimator", estimator, _ESTIMATORS),
+            _choice("estimator", estimator, ESTIMATORS),
         )
 
     def observer_for(self, role: str) -> str:
