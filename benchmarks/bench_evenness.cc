@@ -87,8 +87,11 @@ void AddShapes() {
   }
   add({512, 512, 3, 3}, {"int8:axis=1", "int4:block=32,axis=1"});
   // Activations, NCHW and then channels-last.
-  for (const Shape& shape : std::vector<Shape>{
-           {4, 3, 224, 224}, {64, 64, 56, 56}, {8, 256, 14, 14}, {16, 512, 7, 7}, {2, 2048, 7, 7}}) {
+  for (const Shape& shape : std::vector<Shape>{{4, 3, 224, 224},
+                                               {64, 64, 56, 56},
+                                               {8, 256, 14, 14},
+                                               {16, 512, 7, 7},
+                                               {2, 2048, 7, 7}}) {
     add(shape, {"int8:axis=1", "given int8:axis=1", "mxfp4:axis=1"});
     add({shape[0], shape[2], shape[3], shape[1]}, {"int8:axis=3", "mxfp4"});
   }

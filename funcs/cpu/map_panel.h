@@ -41,50 +41,72 @@ FQ_INLINE void WithDraws(const Job<W>& job, Span span, const Visit& visit) {
   }
 }
 
+template <typename T, typename AnyPath>
+FQ_INLINE bool Lifts(const AnyPath& path, Subnormals subnormals) {
+  // The tests of the path take the code out of the loops that cannot need it.
+  return kHasSlowSubnormals<T> && path.scaling != Scaling::kNone &&
+         path.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
+}
+
 // `count` elements of each of N packets, from column `col` on.
 template <typename T, int N, bool kFull, typename AnyPath, typename Steps>
 FQ_INLINE void MapPackets(const AnyPath& path, const Job<ScaleType<T>>& job, const Span& span,
                           int64_t col, int count, const Steps& steps, Subnormals subnormals) {
-  // The tests of the path take the code out of the loops that cannot need it.
-  const bool lifts = kHasSlowSubnormals<T> && path.scaling != Scaling::kNone &&
-                     path.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
   const PacketAccess<T, N> access = {
       span.start + col, count, span.draws + (col - span.begin),
       path.output == Output::kValue && subnormals == Subnormals::kLiftedAndLowered};
   Packet<ScaleType<T>> values[N];
   Read<std::is_same_v<AnyPath, Path>>(job, access, values);
-  if (__builtin_expect(lifts, 0)) FQ_EACH(i, N) values[i] = Lift(values[i]);
+  if (__builtin_expect(Lifts<T>(path, subnormals), 0)) FQ_EACH(i, N) values[i] = Lift(values[i]);
   TransformAlong<kFull>(path, job, access, StepsFrom<Steps>{steps, col}, values);
 }
 
-// Any job, and any length.
-template <typename T, typename Steps>
-__attribute__((noinline)) void MapAnySpan(const Job<ScaleType<T>>& __restrict job, const Span& span,
-                                          const Steps& steps, Subnormals subnormals) {
+// From column `col` on, a packet at a time.
+template <typename T, bool kFull, typename AnyPath, typename Steps>
+FQ_INLINE void MapRest(const AnyPath& path, const Job<ScaleType<T>>& job, const Span& span,
+                       int64_t col, const Steps& steps, Subnormals subnormals) {
   constexpr int64_t kSize = kLanes<ScaleType<T>>;
-  for (int64_t col = span.begin; col < span.end; col += kSize) {
-    if (!job.reads_codes && job.recipe.path.output != Output::kCode) PrefetchFor<T, 1>(span, col);
+  const bool has_codes = kFull && (job.reads_codes || path.output == Output::kCode);
+  for (; col < span.end; col += kSize) {
+    if (!has_codes) PrefetchFor<T, 1>(span, col);
     const auto count = static_cast<int>(span.end - col < kSize ? span.end - col : kSize);
-    MapPackets<T, 1, true>(job.recipe.path, job, span, col, count, steps, subnormals);
+    MapPackets<T, 1, kFull>(path, job, span, col, count, steps, subnormals);
   }
+}
+
+// Any job.
+template <typename T, typename Steps>
+void MapAnySpan(const Job<ScaleType<T>>& __restrict job, const Span& __restrict span,
+                const Steps& __restrict steps, Subnormals subnormals) {
+  MapRest<T, true>(job.recipe.path, job, span, span.begin, steps, subnormals);
+}
+
+// One packet's chain of dependent steps is too long to keep the vector units busy. Returns the
+// first column that is left.
+template <typename T, bool kFull, typename Fixed, typename Steps>
+FQ_INLINE int64_t MapPairs(const Job<ScaleType<T>>& job, const Span& span, const Steps& steps,
+                           Subnormals subnormals) {
+  constexpr int64_t kSize = kLanes<ScaleType<T>>;
+  int64_t col = span.begin;
+  for (; col + 2 * kSize <= span.end; col += 2 * kSize) {
+    PrefetchFor<T, 2>(span, col);
+    MapPackets<T, 2, kFull>(Fixed{}, job, span, col, kSize, steps, subnormals);
+  }
+  return col;
 }
 
 // A job that takes this path. With no branch in the loop, its constants stay in registers.
 template <typename T, typename Steps, typename Fixed>
 void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, const Steps& source,
                 Subnormals subnormals) {
-  constexpr int64_t kSize = kLanes<ScaleType<T>>;
+  constexpr bool kDraws = Fixed::rounder == Rounder::kStochastic;
   const Steps steps = source;
-  Span span = whole;
-  // One packet's chain of dependent steps is too long to keep the vector units busy.
-  constexpr int kPackets = 2;
-  for (; span.begin + kPackets * kSize <= span.end;
-       span.begin += kPackets * kSize, span.draws += kPackets * kSize) {
-    PrefetchFor<T, kPackets>(span, span.begin);
-    MapPackets<T, kPackets, Fixed::rounder == Rounder::kStochastic>(Fixed{}, job, span, span.begin,
-                                                                    kSize, steps, subnormals);
-  }
-  if (span.begin < span.end) MapAnySpan<T>(job, Span(span), source, subnormals);
+  const Span span = whole;
+  // Testing for subnormals inside the usual loop would cost it a tenth.
+  const int64_t col = Lifts<T>(Fixed{}, subnormals)
+                          ? MapPairs<T, kDraws, Fixed>(job, span, steps, subnormals)
+                          : MapPairs<T, kDraws, Fixed>(job, span, steps, Subnormals::kKept);
+  MapRest<T, kDraws>(Fixed{}, job, span, col, steps, subnormals);
 }
 
 template <typename T, typename Steps>
