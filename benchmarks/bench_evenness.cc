@@ -102,8 +102,9 @@ void AddData() {
       {"zeros", 0}, {"subnormals", 1e-39F}, {"NaN", std::numeric_limits<float>::quiet_NaN()}};
   for (const Shape& shape : {kSmall, kLarge}) {
     for (const auto& [kind, factor] : kinds) {
+      const std::string label = "data " + Text(shape) + " " + kind + ", ";
       for (const std::string operation : kOperations) {
-        AddRow("data " + Text(shape) + " " + kind + ", " + operation, 2, [=, factor = factor] {
+        AddRow(label + operation, 2, [=, factor = factor] {
           const auto x = Gaussian(ElementCount(shape));
           std::for_each_n(x.get(), ElementCount(shape), [=](float& value) { value *= factor; });
           return Pair{Bind(operation, shape), Bind(operation, shape, x)};
@@ -116,8 +117,9 @@ void AddData() {
 // The same Gaussian values, by way of the format's codes.
 template <typename T>
 void AddDtype(const std::string& name) {
+  const std::string label = "dtype " + name + ", ";
   for (const std::string operation : kOperations) {
-    AddRow("dtype " + name + ", " + operation, 1, [=] {
+    AddRow(label + operation, 1, [=] {
       const auto wide = Gaussian(ElementCount(kLarge));
       const auto x = Allocate<T>(ElementCount(kLarge));
       float scale = 1;

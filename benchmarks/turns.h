@@ -33,7 +33,7 @@ std::shared_ptr<T> Allocate(int64_t count) {
 // Normally distributed. The values repeat after a prime count, which no shape here divides.
 inline std::shared_ptr<float> Gaussian(int64_t count) {
   constexpr int64_t kPeriod = 262147;
-  const auto values = Allocate<float>(count);
+  auto values = Allocate<float>(count);
   std::mt19937 generator(0);
   std::normal_distribution<float> normal;
   for (int64_t i = 0; i < count; ++i) {
@@ -46,12 +46,14 @@ inline std::shared_ptr<float> Gaussian(int64_t count) {
 inline void TimeTurn(const Call& call, std::vector<double>& seconds) {
   constexpr double kLeastTurn = 2e-3;
   call();
-  for (double spent = 0; spent < kLeastTurn; spent += seconds.back()) {
+  double spent = 0;
+  while (spent < kLeastTurn) {
     const auto start = std::chrono::steady_clock::now();
     call();
     benchmark::ClobberMemory();
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     seconds.push_back(elapsed.count());
+    spent += elapsed.count();
   }
 }
 
