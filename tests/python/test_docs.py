@@ -18,7 +18,10 @@ ROOT = Path(__file__).parents[2]
         "docs/calibration.md",
         "docs/export.md",
         "docs/formats.md",
+        "docs/onnx.md",
+        "docs/packed.md",
         "docs/paddle.md",
+        "docs/prepare.md",
         "docs/training.md",
     ],
 )

@@ -52,6 +52,7 @@ class Quantizer:
     _rounds = True
     _enabled = True
     _frozen = False
+    _held = False
     # While `calibrate` runs, this gets each input, and nothing is rounded or stored.
     _listener: Callable[[Tensor], None] | None = None
 
@@ -89,6 +90,9 @@ class Quantizer:
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         """Runs the native observer, which gives the plan's `given` and any zero point."""
+        raise NotImplementedError
+
+    def _state(self) -> dict[str, Tensor]:
         raise NotImplementedError
 
     def _fold(self, extremes: Tensor) -> None:

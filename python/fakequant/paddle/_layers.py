@@ -1,4 +1,4 @@
-"""The quantizing layer, its state in checkpoints, and what `convert` asks of it."""
+"""The quantizing layer, and its state in checkpoints."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
-from .._layers.deployed import has_seen_data
-from .._layers.quantizer import NOTHING_PENDING, STORED, Quantizer
-from .._layers.settings import stock_bit_length
+from .._layers.quantizer import NOTHING_PENDING, STORED
 from .._layers.standalone import Standalone
-from .._scheme import as_scheme
-from ._plugin import TENSOR_TYPES, dtype_name, run
+from ._deployable import Deployable
+from ._observe import fold, observe
+from ._plugin import TENSOR_TYPES, dtype_name
 from ._state import ExactState, Length, Receiver, overwrite
 
 
@@ -30,7 +29,7 @@ def check_input(x: object) -> None:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {dtype}")
 
 
-class PaddleQuantizer(Quantizer, ExactState):
+class PaddleQuantizer(Deployable, ExactState):
     """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
 
     def _tensor(self, name: str) -> Tensor:
@@ -57,9 +56,7 @@ class PaddleQuantizer(Quantizer, ExactState):
         return {name: getattr(self, name) for name in (*STORED, "pending")}
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        options = f"scheme={self._plan.evaluation_scheme};observer={self._observer};mode={mode}"
-        first, zero_point = run("observe", options, False, x=x, **self._state())[:2]
-        return first, zero_point
+        return observe(x, self._plan.evaluation_scheme, self._observer, mode, self._state())
 
     def _read_state(self) -> dict[str, Array]:
         return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
@@ -72,7 +69,7 @@ class PaddleQuantizer(Quantizer, ExactState):
         self._tensor("range").clear_gradient(False)
 
     def _fold(self, extremes: Tensor) -> None:
-        run("fold", f"observer={self._observer}", False, extremes=extremes, **self._state())
+        fold(extremes, self._observer, self._state())
 
     def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
         with paddle.amp.auto_cast(enable=False):
@@ -109,41 +106,6 @@ class PaddleQuantizer(Quantizer, ExactState):
             self._allocate({"pending": shapes["pending"]} if known and saved else shapes)
         if values.shape[-1]:
             self._tensor(name).set_value(values)
-
-    def _describe(self) -> str:
-        return f"the '{self._settings.scheme}' quantizer"
-
-    def bit_length(self) -> int | tuple[int, int]:
-        """An integer's bits, or float8's exponent and mantissa bits."""
-        bits = stock_bit_length(self._settings.scheme)
-        if bits is None:
-            raise ValueError(
-                f"{self._describe()} cannot be converted. Paddle's operators compute int2 to "
-                "int16, float8_e4m3fn and float8_e5m2, symmetric and per tensor or per channel, "
-                "with nearest_even rounding, float32 scales and the paddle arithmetic."
-            )
-        return bits
-
-    def _follows_weight(self) -> bool:
-        """Whether a weight's range comes from its current values, and not from the state."""
-        return self._plan.observer == "dynamic"
-
-    def _final_range(self, weight: Tensor | None) -> Tensor | None:
-        """The range to deploy, or None if it is found anew for each input."""
-        if weight is not None and self._follows_weight():
-            # An observer that has seen nothing gives the range of what it is shown.
-            fresh = FakeQuantize(as_scheme(self._plan.scheme), "running_max")
-            fresh._fit(weight.shape)
-            return fresh.to(weight.place)._observe(weight, "evaluate")[0].reshape([-1])
-        if self._plan.observer == "dynamic":
-            return None
-        if not has_seen_data(self):
-            raise ValueError(f"{self._describe()} has seen no data: train or calibrate it first")
-        # Through the observer, which keeps a learned range positive.
-        if weight is not None:
-            return self._observe(weight, "evaluate")[0].reshape([-1]).astype("float32")
-        options = f"scheme=int8:axis=0;observer={self._observer};mode=evaluate"
-        return run("observe", options, False, x=self.count, **self._state())[0]
 
 
 @force_dynamic

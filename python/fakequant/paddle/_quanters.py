@@ -9,10 +9,11 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import force_dynamic, not_to_static
-from paddle.quantization import BaseObserver, BaseQuanter
+from paddle.quantization import BaseObserver
 
 from .._files import Array
-from .._layers.settings import Settings, Site, stock_bit_length
+from .._layers.settings import Settings, Site
+from ._deployable import Convertible
 from ._layers import PaddleQuantizer, check_input
 from ._prepare import PADDLE
 from ._state import Receiver, overwrite
@@ -20,7 +21,7 @@ from ._state import Receiver, overwrite
 _UNKNOWN, _WEIGHT, _INPUT = range(3)
 
 
-class RangeLayer(PaddleQuantizer, BaseQuanter):
+class RangeLayer(PaddleQuantizer, Convertible):
     """What quanters and observers share: a role, and the questions that Paddle's `convert` asks.
 
     Paddle builds the quanter of a weight and that of an input by the same call, so each learns
@@ -133,36 +134,6 @@ class RangeLayer(PaddleQuantizer, BaseQuanter):
     def _describe(self) -> str:
         return f"the '{self._settings.scheme}' quanter of {self._owner[0].full_name()}"
 
-    def scales(self) -> Tensor:
-        """The range, which Paddle calls a scale: shape [1], or one for each channel."""
-        scheme = self._settings.scheme
-        if scheme.block is not None or not scheme.symmetric or scheme.scale_format != "float32":
-            self.bit_length()  # Says that Paddle has no such range.
-        final = self._final_range(self._recall_role())
-        if final is None:
-            raise ValueError(
-                f"{self._describe()} keeps no range, since its observer is dynamic. "
-                "fakequant.paddle.convert can convert it."
-            )
-        return final
-
-    def zero_points(self) -> Tensor:
-        """Zeros, in the shape of `scales()`."""
-        return paddle.zeros_like(self.scales())
-
-    def quant_axis(self) -> int:
-        """The channel axis counted from the front, or -1 for one range for the tensor."""
-        self._recall_role()
-        if self._plan.axis is None:
-            return -1
-        axis = self._plan.axis % int(self.role.numpy()[1])
-        if axis > 1 and isinstance(stock_bit_length(self._settings.scheme), int):
-            raise ValueError(
-                f"Paddle's integer operators take axis 0 or 1, but {self._describe()} has axis "
-                f"{axis}. fakequant.paddle.convert can convert it."
-            )
-        return axis
-
     def extra_repr(self) -> str:
         return f"{self._settings.scheme}, observer={self._settings.observer}"
 
@@ -192,9 +163,6 @@ class ObserverLayer(RangeLayer, BaseObserver):
         elif self._keeps_range() and not self.frozen:
             self._observe(self._viewed(x), "store")
         return x
-
-    def _follows_weight(self) -> bool:
-        return True
 
     def cal_thresholds(self) -> None:
         """Nothing is left to compute: every call keeps the range up to date."""
