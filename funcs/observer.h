@@ -31,8 +31,9 @@ inline constexpr ObserverInfo kObservers[] = {
 
 inline constexpr float kAverageRate = 0.9F;
 inline constexpr float kNothingPending = -1;
-// Replaces a learned range that an optimizer has driven to 0 or below.
-inline constexpr float kRestartedRange = 0x1p-23F;
+// A learned range keeps this much of its start, and goes back to that if a step takes it past 0.
+// With nothing left, its layer would pass no gradient that could bring it back.
+inline constexpr float kLeastLearned = 0x1p-7F;
 
 enum class ObserverMode {
   kStore,     // Folds x into the state.
@@ -47,11 +48,14 @@ struct ObserverState {
   // G values, positive once the group has seen data: a moving average's sum of weights, the
   // number of the window's last row, or else 1.
   TensorView<float> count;
-  // Rows of E values, 0 at first: a moving average's weighted sum, the window, or else a copy of
-  // the range, so that a moving average can go on from any observer's checkpoint.
+  // Rows of E values, 0 at first: a moving average's weighted sum, the window, a copy of a running
+  // maximum, or where a learned range started.
   TensorView<float> history;
   // E values: the largest that kDefer has seen since the last fold, or kNothingPending.
   TensorView<float> pending;
+  // G values, 0 at first and 1 once there is a range. An average of states, as an EMA of a model
+  // takes, thus knows how much of it came from states with a range, and is divided by that.
+  OptionalView<float> share;
 };
 
 // Writes what FakeQuantizeFunctor is then given. A scheme with two levels has one group, the

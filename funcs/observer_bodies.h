@@ -19,6 +19,9 @@ inline Tracker CheckedTracker(Observer observer, const ObserverState& state, int
          ShapeText(state.range.shape), ", ", ShapeText(state.pending.shape), " and ",
          ShapeText(state.history.shape));
   }
+  if (state.share && state.share->size() != groups) {
+    Fail("share must have ", groups, " elements, got ", state.share->size());
+  }
   return {observer,
           groups,
           sides,
@@ -26,13 +29,16 @@ inline Tracker CheckedTracker(Observer observer, const ObserverState& state, int
           state.range.data,
           state.count.data,
           state.history.data,
-          state.pending.data};
+          state.pending.data,
+          state.share ? state.share->data : nullptr};
 }
 
 // Whether the state alone gives every range. It must be in host memory.
 inline bool IsSettled(const Tracker& tracker, ObserverMode mode) {
-  bool settled = mode == ObserverMode::kEvaluate || tracker.observer == Observer::kLearned;
-  for (int64_t i = 0; settled && i < tracker.groups; ++i) settled = tracker.count[i] > 0;
+  bool settled = true;
+  for (int64_t i = 0; settled && i < tracker.groups; ++i) {
+    settled = mode == ObserverMode::kEvaluate ? tracker.count[i] > 0 : tracker.IsLearning(i);
+  }
   return settled;
 }
 

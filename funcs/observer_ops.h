@@ -18,6 +18,8 @@ struct Tracker {
   Observer observer;
   int64_t groups, sides, rows;
   float *range, *count, *history, *pending;
+  // May be null.
+  float* share;
 
   // The ranges after folding in `seen`, which are written back if `stores`.
   FQ_INLINE Extremes<float> Fold(int64_t group, const Extremes<float>& seen, bool stores) const {
@@ -29,22 +31,38 @@ struct Tracker {
     FQ_EACH(side, 2) {
       if (side == sides) break;
       const int64_t i = side * groups + group;
-      const float value = seen.any ? FoldOne(i, seen.side[side], next_count, stores) : range[i];
+      const float value =
+          seen.any ? FoldOne(i, seen.side[side], next_count, stores) : Whole(range[i], group);
       next.side[side] = value;
       if (stores) range[i] = value;
     }
-    if (stores) count[group] = next_count;
+    if (stores) Finish(group, next_count, next.any);
     return next;
   }
 
   FQ_INLINE void Defer(int64_t group, const Extremes<float>& seen) const {
     // The CPU does not even measure x for learned ranges that have started.
-    if (!seen.any || (observer == Observer::kLearned && count[group] > 0)) return;
+    if (!seen.any || IsLearning(group)) return;
     pending[group] = Max(pending[group], seen.side[0]);
     if (sides == 2) pending[groups + group] = Max(pending[groups + group], seen.side[1]);
   }
 
+  // A learned range waits for the first value that is not 0.
+  FQ_INLINE bool IsLearning(int64_t group) const {
+    return observer == Observer::kLearned && count[group] > 0 &&
+           (history[group] > 0 || history[(sides - 1) * groups + group] > 0);
+  }
+
  private:
+  FQ_INLINE float Whole(float value, int64_t group) const {
+    return share != nullptr && share[group] > 0 ? value / share[group] : value;
+  }
+
+  FQ_INLINE void Finish(int64_t group, float next_count, bool has_range) const {
+    count[group] = next_count;
+    if (share != nullptr) share[group] = has_range ? 1 : 0;
+  }
+
   FQ_INLINE float NextCount(float last) const {
     if (observer == Observer::kMovingAverage) return DecayAndAdd(last, 1.0F, kAverageRate);
     // Whatever a checkpoint held, the row stays in bounds.
@@ -73,21 +91,30 @@ struct Tracker {
     return value;
   }
 
-  FQ_INLINE Extremes<float> Learn(int64_t group, Extremes<float> next, bool stores) const {
-    const auto usable = [](float value) {
-      return value > 0 ? Min(value, float{Ieee<float>::kMax}) : 0;
+  // An optimizer may have put anything there.
+  FQ_INLINE Extremes<float> Usable(const float* values, int64_t group) const {
+    const auto usable = [&](int64_t i) {
+      return values[i] > 0 ? Min(Whole(values[i], group), float{Ieee<float>::kMax}) : 0;
     };
-    if (count[group] > 0) {
-      next = {{usable(range[group]), sides == 2 ? usable(range[groups + group]) : 0}, true};
-      if (next.side[0] == 0 && next.side[1] == 0) next.side[0] = kRestartedRange;
-    } else if (!next.any || (next.side[0] == 0 && next.side[1] == 0)) {
-      return {{0, 0}, false};
+    return {{usable(group), sides == 2 ? usable(groups + group) : 0}, true};
+  }
+
+  FQ_INLINE Extremes<float> Learn(int64_t group, const Extremes<float>& seen, bool stores) const {
+    if (!seen.any && !(count[group] > 0)) return {{0, 0}, false};
+    const bool starts = seen.any && !IsLearning(group);
+    const Extremes<float> start = starts ? seen : Usable(history, group);
+    const Extremes<float> least = {{start.side[0] * kLeastLearned, start.side[1] * kLeastLearned},
+                                   true};
+    Extremes<float> next = starts ? seen : Usable(range, group);
+    const float width = next.side[0] + next.side[1];
+    if (width < least.side[0] + least.side[1]) next = width > 0 ? least : start;
+    if (!stores) return next;
+    FQ_EACH(side, 2) {
+      if (side == sides) break;
+      range[side * groups + group] = next.side[side];
+      history[side * groups + group] = start.side[side];
     }
-    if (stores) {
-      count[group] = 1;
-      range[group] = history[group] = next.side[0];
-      if (sides == 2) range[groups + group] = history[groups + group] = next.side[1];
-    }
+    Finish(group, 1, start.side[0] > 0 || start.side[1] > 0);
     return next;
   }
 };

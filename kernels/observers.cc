@@ -9,7 +9,8 @@ namespace {
 
 internal::ObserverState Views(const StateBuffers& state) {
   return {View<float>("range", state.range), View<float>("count", state.count),
-          View<float>("history", state.history), View<float>("pending", state.pending)};
+          View<float>("history", state.history), View<float>("pending", state.pending),
+          View<float>("share", state.share)};
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 // A layer's observer, as every framework calls it: see funcs/observer.h.
 
+#include <optional>
 #include <string_view>
 
 #include "funcs/observer.h"
@@ -17,6 +18,7 @@ FAKEQUANT_API ObserverMode ParseObserverMode(std::string_view name);
 
 struct StateBuffers {
   Buffer range, count, history, pending;
+  std::optional<Buffer> share;
 };
 
 // `first` receives the range, the scale or the tensor's scale, whichever the scheme is given.

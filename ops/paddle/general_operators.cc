@@ -99,18 +99,20 @@ void Dequantize(Invocation& call) {
                       call.output(0));
 }
 
-kernels::StateBuffers State(const Invocation& call) {
-  return {call.input(1), call.input(2), call.input(3), call.input(4)};
+kernels::StateBuffers State(const Invocation& call, bool has_share) {
+  return {call.input(1), call.input(2), call.input(3), call.input(4),
+          has_share ? call.optional_input(5) : std::nullopt};
 }
 
+template <bool kHasShare>
 void Observe(Invocation& call) {
   const Options& options = call.options();
   kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, options.mode,
-                   State(call), call.output(0), call.output(1));
+                   State(call, kHasShare), call.output(0), call.output(1));
 }
 
 void Fold(Invocation& call) {
-  kernels::Fold(call.device(), call.input(0), call.options().observer, State(call));
+  kernels::Fold(call.device(), call.input(0), call.options().observer, State(call, true));
 }
 
 }  // namespace
@@ -156,10 +158,17 @@ std::vector<Operator> GeneralOperators() {
        {"codes", "scale", "range", "zero_point", "tensor_scale"},
        {{"out", Layout::kValues}},
        Dequantize},
+      {"track",
+       {"x", "range", "count", "history", "pending", "share"},
+       {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
+       Observe<true>,
+       std::nullopt,
+       /*updated_inputs=*/5},
+      // In models that were saved with version 1 of the state.
       {"observe",
        {"x", "range", "count", "history", "pending"},
        {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
-       Observe,
+       Observe<false>,
        std::nullopt,
        /*updated_inputs=*/4},
   };
@@ -168,11 +177,11 @@ std::vector<Operator> GeneralOperators() {
 std::vector<Operator> EagerOnlyOperators() {
   return {
       {"fold",
-       {"extremes", "range", "count", "history", "pending"},
+       {"extremes", "range", "count", "history", "pending", "share"},
        {},
        Fold,
        std::nullopt,
-       /*updated_inputs=*/4},
+       /*updated_inputs=*/5},
       {"cast_into", {"x", "out", "seed"}, {}, Cast<true>, std::nullopt, /*updated_inputs=*/1},
       {"fake_quantize_into",
        {"x", "out", "scale", "range", "zero_point", "tensor_scale", "seed"},

@@ -23,8 +23,8 @@ using Output = nb::ndarray<nb::c_contig>;
 template <typename Array>
 using ScaleArrays = std::tuple<std::optional<Array>, std::optional<Array>, std::optional<Array>,
                                std::optional<Array>>;
-// The range, count, history and pending extremes.
-using StateArrays = std::tuple<Output, Output, Output, Output>;
+// The range, count, history, pending extremes and share.
+using StateArrays = std::tuple<Output, Output, Output, Output, Output>;
 // The seed, or a tensor of one; the offset; the number of random bits.
 using Random = std::tuple<uint64_t, std::optional<Input>, uint64_t, int>;
 // For GPU tensors: the stream, and allocate(bytes), which gives (owner, address).
@@ -82,9 +82,9 @@ class Place {
   }
 
   kernels::StateBuffers State(const StateArrays& arrays) const {
-    const auto& [range, count, history, pending] = arrays;
+    const auto& [range, count, history, pending, share] = arrays;
     return {Plain("range", range), Plain("count", count), Plain("history", history),
-            Plain("pending", pending)};
+            Plain("pending", pending), Plain("share", share)};
   }
 
   Randomness Draws(const Random& random) const {

@@ -112,7 +112,6 @@ void BindObservers(nb::module_& module) {
   }
   module.attr("OBSERVERS") = observers;
   module.attr("NOTHING_PENDING") = internal::kNothingPending;
-  module.attr("RESTARTED_RANGE") = internal::kRestartedRange;
 }
 
 template <typename Platform>

@@ -10,7 +10,6 @@ _Queue: TypeAlias = tuple[int, Callable[[int], tuple[object, int]]] | None
 # Each name's starting count, and whether it has a window: see funcs/observer.h.
 OBSERVERS: dict[str, tuple[float, bool]]
 NOTHING_PENDING: float
-RESTARTED_RANGE: float
 
 class Format:
     name: str

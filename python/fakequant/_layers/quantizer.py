@@ -12,7 +12,9 @@ from .._scheme import as_scheme
 from .settings import Geometry, Plan, Settings
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
-STORED = ("range", "count", "history")
+STORED = ("range", "count", "history", "share")
+# In the order of the native calls.
+STATE = ("range", "count", "history", "pending", "share")
 NOTHING_PENDING = _core.NOTHING_PENDING
 
 
@@ -40,6 +42,7 @@ class Quantizer:
     count: Tensor
     history: Tensor
     pending: Tensor
+    share: Tensor
 
     _settings: Settings
     _plan: Plan
@@ -130,6 +133,7 @@ class Quantizer:
             "count": (groups,),
             "history": (rows, *extremes),
             "pending": extremes,
+            "share": (groups,),
         }
 
     def _create_state(self, settings: Settings, observer: str, channels: int | None = None) -> None:

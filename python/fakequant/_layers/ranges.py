@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _core
 from .._files import Array
-from .quantizer import NOTHING_PENDING, Quantizer, find_quantizers
+from .quantizer import NOTHING_PENDING, STATE, Quantizer, find_quantizers
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -34,10 +34,10 @@ def _is_zero(extremes: Array) -> Array:
 
 def ranges_of(quantizer: Quantizer, state: dict[str, Array]) -> Ranges:
     """Those that evaluation uses, though an optimizer may have put anything in the state."""
-    extremes, seen = np.fmin(np.fmax(state["range"], 0), _LARGEST), state["count"] > 0
-    if quantizer._observer == "learned":
-        np.atleast_2d(extremes)[0, seen & _is_zero(extremes)] = _core.RESTARTED_RANGE
-    return Ranges(extremes, seen)
+    copy = {name: np.array(state[name]) for name in STATE}
+    nothing = np.full_like(copy["pending"], NOTHING_PENDING)
+    _core.fold(nothing, quantizer._observer, tuple(copy.values()), None)
+    return Ranges(np.fmin(np.fmax(copy["range"], 0), _LARGEST), state["count"] > 0)
 
 
 def _blank(quantizer: Quantizer, groups: int) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
-from .._layers.quantizer import NOTHING_PENDING, STORED
+from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from ._deployable import Deployable
 from ._observe import fold, observe
@@ -53,7 +53,7 @@ class PaddleQuantizer(Deployable, ExactState):
             overwrite(self._tensor(name), np.full(shape, value, np.float32))
 
     def _state(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in (*STORED, "pending")}
+        return {name: getattr(self, name) for name in STATE}
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         return observe(x, self._plan.evaluation_scheme, self._observer, mode, self._state())
@@ -90,7 +90,12 @@ class PaddleQuantizer(Deployable, ExactState):
         same = Length(lambda length: length in accepted, "the channels of a history that fits")
         shapes = self._state_shapes(known)
         # A list compares its items in order, so `fits` is asked only if the rows agree.
-        lasts = {"history": Length(fits, str(known or "channels")), "range": same, "count": same}
+        lasts = {
+            "history": Length(fits, str(known or "channels")),
+            "range": same,
+            "count": same,
+            "share": same,
+        }
         return {
             name: Receiver(
                 self._tensor(name), [*shapes[name][:-1], last], partial(self._load, name)

@@ -11,7 +11,7 @@ def observe(
     x: Tensor, scheme: str, observer: str, mode: str, state: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
     options = f"scheme={scheme};observer={observer};mode={mode}"
-    first, zero_point = run("observe", options, False, x=x, **state)[:2]
+    first, zero_point = run("track", options, False, x=x, **state)[:2]
     return first, zero_point
 
 

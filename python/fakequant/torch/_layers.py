@@ -53,7 +53,7 @@ class FakeQuantize(Standalone, nn.Module):
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         observe = _observe.observe_traced if torch.compiler.is_compiling() else _observe.observe
-        state = self.range, self.count, self.history, self.pending
+        state = self.range, self.count, self.history, self.pending, self.share
         return observe(x, self._plan.evaluation_scheme, self._observer, mode, *state)
 
     def _read_state(self) -> dict[str, Array]:
@@ -73,7 +73,9 @@ class FakeQuantize(Standalone, nn.Module):
         self.range.grad = None
 
     def _fold(self, extremes: Tensor) -> None:
-        _observe.fold(extremes, self._observer, self.range, self.count, self.history, self.pending)
+        _observe.fold(
+            extremes, self._observer, self.range, self.count, self.history, self.pending, self.share
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):

@@ -30,6 +30,7 @@ def observe(
     count: Tensor,
     history: Tensor,
     pending: Tensor,
+    share: Tensor,
 ) -> tuple[Tensor, Tensor]:
     check_memory("x", x)
     parsed = as_scheme(scheme)
@@ -45,7 +46,7 @@ def observe(
         native,
         observer,
         action,
-        (lend(range), lend(count), lend(history), lend(pending)),
+        (lend(range), lend(count), lend(history), lend(pending), lend(share)),
         lend(first),
         lend(zero_point),
         ADAPTER.queue(x),
@@ -61,14 +62,15 @@ def _peek(
     range: Tensor,
     count: Tensor,
     history: Tensor,
+    share: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the actions that store nothing. It also returns what "defer" would add to `pending`."""
     pending = torch.full_like(range, NOTHING_PENDING)
-    return *observe(x, scheme, observer, action, range, count, history, pending), pending
+    return *observe(x, scheme, observer, action, range, count, history, pending, share), pending
 
 
 _store_operator = torch.library.custom_op(
-    "fakequant::observe", observe, mutates_args=("range", "count", "history", "pending")
+    "fakequant::observe", observe, mutates_args=("range", "count", "history", "pending", "share")
 )
 # A checkpointed graph may run this again, which it could not do with inputs that count as changed.
 _peek_operator = torch.library.custom_op("fakequant::peek", _peek, mutates_args=())
@@ -95,12 +97,12 @@ def _fake_peek(
 def observe_traced(
     x: Tensor, scheme: str, observer: str, action: str, *state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    range, count, history, pending = state
+    range, count, history, pending, share = state
     arguments = x.detach(), scheme, observer, action, range.detach(), count, history
     if action == "store":
-        first, zero_point = _store_operator(*arguments, pending)
+        first, zero_point = _store_operator(*arguments, pending, share)
         return first, zero_point
-    first, zero_point, extremes = _peek_operator(*arguments)
+    first, zero_point, extremes = _peek_operator(*arguments, share)
     if action == "defer":
         pending.clamp_(min=extremes)
     return first, zero_point

@@ -28,7 +28,7 @@ struct WindowTensors {
 };
 
 struct ObserverTensors {
-  Tensor range, count, history, pending;
+  Tensor range, count, history, pending, share;
 };
 
 class Device {

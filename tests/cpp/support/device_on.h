@@ -140,7 +140,7 @@ class DeviceOn : public Device {
 
   static internal::ObserverState StateOf(const ObserverTensors& state) {
     return {state.range.As<float>(), state.count.As<float>(), state.history.As<float>(),
-            state.pending.As<float>()};
+            state.pending.As<float>(), state.share.As<float>()};
   }
 
   // Each of these becomes whichever type the functor asks for.
