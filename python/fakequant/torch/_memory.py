@@ -4,6 +4,11 @@ import functools
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active as is_transformed
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _core
 from .._adapters import Tensor
@@ -15,22 +20,49 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LARGE = 4 << 20
 
 
+def is_traced(x: Tensor = None) -> bool:
+    """Whether a call must be an operator's: torch is watching, or x has a shape but no values."""
+    return (
+        is_compiling()
+        # The stack lacks modes that come before dispatch, and another thread can clear the flag.
+        or _len_torch_dispatch_stack() > 0
+        or is_in_torch_dispatch_mode()
+        or _is_tracing()
+        or is_transformed()
+        or (x is not None and (x.is_meta or type(x) is FakeTensor))
+    )
+
+
+def _reach(tensor: Tensor) -> Any:
+    """How many bytes its storage must have, if it has any element."""
+    start = tensor.storage_offset()
+    if tensor.is_contiguous():
+        return start * tensor.itemsize + tensor.nbytes if start else tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (start + last + 1) * tensor.itemsize
+
+
 def check_memory(name: str, tensor: Tensor) -> None:
     """Refuses a tensor that only stands for data, which DLPack would lend all the same."""
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a strided tensor, got layout {tensor.layout}")
+        got = "a nested one" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a strided tensor for fakequant, got {got}")
     kind: Any = type(tensor)
-    wraps = (
-        kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
+    wraps = False
+    if kind not in _PLAIN_TYPES:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} holds no data: its lazy layer must run once first")
+        wraps = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
         raise TypeError(
-            f"{name} must be a plain tensor, got a {kind.__name__} that wraps or traces one"
+            f"{name} must be a plain tensor, got a {kind.__name__} that wraps or traces one, "
+            "whose values fakequant cannot read"
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"{name} must be on a CPU, CUDA or HIP device, got {tensor.device}")
-    if tensor.untyped_storage().nbytes() == 0 and tensor.numel() and not tensor._is_zerotensor():
-        raise ValueError(f"{name} holds no data: its storage has been freed")
+    is_short = tensor.untyped_storage().nbytes() < _reach(tensor)
+    if is_short and tensor.numel() and not tensor._is_zerotensor():
+        raise ValueError(f"{name} holds no data: its storage has been freed, or part of it")
 
 
 def dtype_name(dtype: Any) -> str:
