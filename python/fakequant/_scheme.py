@@ -118,7 +118,10 @@ class Scheme:
         self._text: str
         self._format_name: str
         self._has_two_levels: bool
-        vars(self).update(_attributes(text))
+        # Layers choose for an unsigned format, unless the user has.
+        says = isinstance(format, Scheme) and format._says_symmetric
+        self._says_symmetric: bool
+        vars(self).update(_attributes(text), _says_symmetric=says or "symmetric" in text.lower())
 
     def __str__(self) -> str:
         return self._text
@@ -127,7 +130,10 @@ class Scheme:
         return f"Scheme({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scheme, (str(self),)
+        says = self._says_symmetric and self.symmetric
+        return Scheme, (
+            f"{self}{',' if ':' in self._text else ':'}symmetric=true" if says else str(self),
+        )
 
 
 SchemeLike: TypeAlias = Scheme | FormatLike

@@ -4,6 +4,7 @@ They hold `build`'s layers after each has had two training calls, on [[4, -1], [
 [[1, 0.5], [0, -3]]. The linear layers' weight is WEIGHT, and their bias 0.
 """
 
+import pickle
 from pathlib import Path
 
 import fakequant.paddle as fqp
@@ -11,6 +12,7 @@ import numpy as np
 import paddle
 import pytest
 import reference
+import stored_models as stored
 import torch
 from layers.frameworks import PADDLE, TORCH, each_framework
 from paddle.quantization import QAT, QuantConfig
@@ -119,3 +121,75 @@ def test_the_saved_paddle_models_named_operators(saved_outputs):
     """Today's eager operators are held to Paddle's own kernels in paddle_plugin/test_bits.py."""
     eager = [each for results in every_operator(PADDLE.tensor(X)).values() for each in results]
     assert_same(saved_outputs[11:], eager)
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    with np.load(stored.FOLDER / "outputs.npz") as file:
+        return dict(file)
+
+
+def assert_as_recorded(f, model, recorded, name):
+    # Another processor may sum a product in another order.
+    wanted = recorded[f"{stored.name_of(f)}.{name}"]
+    np.testing.assert_allclose(stored.evaluate(f, model), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:Skip loading")
+@pytest.mark.parametrize(
+    ("f", "case"),
+    [
+        (f, case)
+        for f in (TORCH, PADDLE)
+        for case in stored.CASES
+        if f is PADDLE or "quanter" not in case
+    ],
+)
+def test_an_unversioned_checkpoint_gives_its_outputs(f, case, recorded):
+    model = stored.build(f, case)
+    if f is TORCH:
+        model.load_state_dict(torch.load(stored.FOLDER / f"{case}.pt"))
+    else:
+        state = paddle.load(str(stored.FOLDER / f"{case}.pdparams"))
+        assert model.set_state_dict(state) == ([], [])
+    assert_as_recorded(f, model, recorded, case)
+
+    twin = stored.build(f, case)
+    f.load(twin, model.state_dict())
+    stored.train(f, twin, 2)
+    # Its groups no longer share their ranges, so it trains on with finer ones.
+    if case != "grouped":
+        assert_as_recorded(f, twin, recorded, f"{case}.resumed")
+
+
+@each_framework
+@pytest.mark.parametrize("case", ["unsigned", "grouped"])
+def test_a_calibration_file_from_when_a_scheme_meant_less(f, case, recorded):
+    model = stored.build(f, case)
+    stored.train(f, model, 0)
+    path = stored.FOLDER / case
+    weights = torch.load(f"{path}.pt") if f is TORCH else paddle.load(f"{path}.pdparams")
+    for name, parameter in model.named_parameters():
+        f.assign(parameter, f.array(weights[name]))
+    f.q.load_calibration(model, f"{path}.{stored.name_of(f)}.calibration.safetensors")
+    assert_as_recorded(f, model, recorded, case)
+
+
+@each_framework
+def test_a_model_that_was_saved_whole(f, recorded):
+    if f is TORCH:
+        model = torch.load(stored.FOLDER / "whole.pt", weights_only=False)
+    else:
+        model = pickle.loads((stored.FOLDER / "whole.pickle").read_bytes())
+    assert_as_recorded(f, model, recorded, "whole")
+    twin = stored.whole(f)
+    f.load(twin, model.state_dict())
+    for each in model, twin:
+        stored.train(f, each, 2)
+    assert_as_recorded(f, model, recorded, "whole.resumed")
+    assert_as_recorded(f, twin, recorded, "whole.resumed")
+
+
+def test_pickled_schemes():
+    schemes = pickle.loads((stored.FOLDER / "schemes.pickle").read_bytes())
+    assert list(map(str, schemes)) == stored.SCHEMES

@@ -1,5 +1,6 @@
 """Runs a model on batches as data loaders give them, and leaves it in the mode that it was in."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -36,8 +37,25 @@ def _evaluate(framework: Framework, model: Any, work: Callable[[], None]) -> Non
         raise
 
 
+def _takes_a_second_input(model: Any) -> bool:
+    # The class's own, since hooks and compilers put wrappers on the object.
+    forward = getattr(model, "_plain", type(model)).forward
+    signature = inspect.signature(getattr(forward, "dygraph_function", forward))
+    try:
+        signature.bind_partial(model, "first", "second")
+    except TypeError:
+        return False
+    return True
+
+
 def _call(framework: Framework, model: Any, batch: Any) -> None:
     if isinstance(batch, tuple | list) and batch:
+        if len(batch) > 1 and not isinstance(batch[0], Mapping) and _takes_a_second_input(model):
+            raise ValueError(
+                f"a batch of {len(batch)} items is ambiguous: the others may be labels, or more "
+                f"inputs of {type(model).__name__}.forward. Say which, with "
+                "forward=lambda model, batch: model(batch[0]) or model(*batch)."
+            )
         batch = batch[0]
     if isinstance(batch, Mapping):
         model(**{name: framework.as_input(each, model) for name, each in batch.items()})
@@ -83,7 +101,8 @@ def run_batches(
         for batch in batches:
             is_empty = False
             if forward is None:
-                _call(framework, model, batch)
+                # A data-parallel wrapper would start collectives that other ranks may not join.
+                _call(framework, framework.unwrapped(model), batch)
             else:
                 forward(model, batch)
             bar.update()

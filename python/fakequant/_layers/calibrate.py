@@ -1,9 +1,9 @@
 """Collects what each quantizer is shown, and starts its observer from the range that suits it."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,7 @@ from .._adapters import Tensor
 from .._calibrator import Calibrator
 from .._files import Array
 from .._scheme import as_scheme
-from .quantizer import find_quantizers
-from .ranges import Ranges, all_or_nothing, clear, naming, start_from, with_state
+from .ranges import Ranges, all_or_nothing, clear, distinct, naming, start_from
 from .settings import Plan
 
 
@@ -22,26 +21,31 @@ from .settings import Plan
 class _Evidence:
     """What one quantizer has been shown. It can travel between ranks."""
 
-    # None for "abs_max", which needs only `largest`, and so serves blocks too.
-    calibrator: Calibrator | None
+    # Empty for "abs_max", which needs only `largest`, and so serves blocks too. Two for a method
+    # that takes one side of 0 at a time.
+    calibrators: list[Calibrator]
+    is_weight: bool
     # The observer's `pending` at the end.
-    largest: Array
+    largest: Array = field(init=False)
+
+    def update(self, x: Tensor) -> None:
+        for side, calibrator in enumerate(self.calibrators):
+            calibrator.update(-x if side else x)
 
     def merge(self, other: "_Evidence") -> None:
         self.largest = np.maximum(self.largest, other.largest)
-        if self.calibrator is not None and other.calibrator is not None:
-            self.calibrator.merge(other.calibrator)
+        for ours, theirs in zip(self.calibrators, other.calibrators, strict=True):
+            ours.merge(theirs)
 
     def ranges(self) -> Ranges:
         extremes = self.largest
         seen = np.atleast_2d(extremes)[0] >= 0
         if not seen.any():
             raise ValueError("it was given no finite value")
-        if self.calibrator is not None:
-            result = self.calibrator.result()
-            sides = [result.high] if result.scheme.symmetric else [result.high, -result.low]
-            extremes = np.reshape(sides, extremes.shape)
-        return Ranges(extremes, seen)
+        sides = []
+        for result in (each.result() for each in self.calibrators):
+            sides += [result.high] if result.scheme.symmetric else [result.high, -result.low]
+        return Ranges(np.reshape(sides, extremes.shape) if sides else extremes, seen)
 
 
 class Calibration:
@@ -62,8 +66,13 @@ class Calibration:
             raise type(error)(f"weight_method: {error}") from None
         taker = weight_method if self._weight_method == "percentile" else method
         self._percentile = Calibrator("int8", taker, percentile=percentile).percentile
-        self._quantizers = list(find_quantizers(named_layers).values())
-        stateful = with_state(named_layers)
+        self._quantizers = distinct(named_layers)
+        clips = self._weight_method != "abs_max"
+        stateful = {
+            name: each
+            for name, each in self._quantizers.items()
+            if each._observer_if(held=clips or each._held) != "dynamic"
+        }
         self._targets = {name: each for name, each in stateful.items() if not each.frozen}
         if stateful and not self._targets:
             raise ValueError(
@@ -72,60 +81,73 @@ class Calibration:
         if not self._targets:
             raise ValueError(
                 "nothing to calibrate: every quantizer is dynamic, so it finds its range anew on "
-                "each call. To keep a range, choose another observer, such as 'moving_average'."
+                "each call. Give weights a weight_method such as 'mse', or give activations "
+                "another observer, such as 'moving_average'."
             )
-        self._calibrators: dict[str, Calibrator | None] = {}
+        self._evidence: dict[str, _Evidence] = {}
 
-    def _calibrator(self, plan: Plan) -> Calibrator | None:
+    def _calibrators(self, plan: Plan) -> list[Calibrator]:
+        argument = "weight_method" if plan.role == "weight" else "method"
         method = self._weight_method if plan.role == "weight" else self._method
+        scheme = as_scheme(plan.evaluation_scheme)
         if method == "abs_max":
-            return None
-        if plan.given != "tensor_scale" and as_scheme(plan.scheme).block is not None:
-            raise ValueError(f"a range for each block takes the method 'abs_max', got {method!r}")
+            return []
+        if plan.given != "tensor_scale" and scheme.block is not None:
+            raise ValueError(
+                f"a range for each block takes the {argument} 'abs_max', got {method!r}"
+            )
+        if method == "kl" and not scheme.symmetric and plan.lowest == 0:
+            one_side = replace(scheme, symmetric=True, scale_rule=None)
+            return [Calibrator(one_side, method) for _ in range(2)]
         percentile = self._percentile if method == "percentile" else None
-        return Calibrator(plan.evaluation_scheme, method, percentile=percentile)
+        return [Calibrator(scheme, method, percentile=percentile)]
 
     def _hear(self, name: str, x: Tensor) -> None:
         quantizer = self._targets[name]
-        plan, is_first = quantizer._plan, name not in self._calibrators
+        is_weight, is_first = quantizer._plan.role == "weight", name not in self._evidence
         # A weight is the same in every batch.
-        if plan.observer == "dynamic" or 0 in x.shape or (plan.role == "weight" and not is_first):
+        if 0 in x.shape or (is_weight and not is_first):
             return
         with naming("calibrate", name):
             x = quantizer._viewed(x)
             if is_first:
-                self._calibrators[name] = self._calibrator(plan)
+                if is_weight and self._weight_method != "abs_max":
+                    quantizer._hold(True)
+                if not quantizer._keeps_range():
+                    return
+                self._evidence[name] = _Evidence(self._calibrators(quantizer._plan), is_weight)
                 quantizer._fit(x.shape)
                 clear(quantizer)
             quantizer._observe(x, "defer")
-            if (calibrator := self._calibrators[name]) is not None:
-                calibrator.update(x)
+            self._evidence[name].update(x)
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
         try:
-            for quantizer in self._quantizers:
+            for quantizer in self._quantizers.values():
                 quantizer._listener = lambda x: None
             for name, quantizer in self._targets.items():
                 quantizer._listener = partial(self._hear, name)
             yield
         finally:
-            for quantizer in self._quantizers:
+            for quantizer in self._quantizers.values():
                 vars(quantizer).pop("_listener", None)
 
-    def _merged(self, ranks: Iterable[dict[str, _Evidence]]) -> dict[str, _Evidence]:
+    def _merged(self, ranks: Iterable[dict[str, _Evidence] | str]) -> dict[str, _Evidence]:
         merged: dict[str, _Evidence] = {}
-        for rank in ranks:
+        for index, rank in enumerate(ranks):
+            if isinstance(rank, str):
+                raise RuntimeError(f"calibrate failed on rank {index} of the group, with {rank}")
             for name, evidence in rank.items():
                 if merged.setdefault(name, evidence) is not evidence:
                     merged[name].merge(evidence)
         return merged
 
-    def _report_missed(self, reached: Iterable[str]) -> None:
+    def _report_missed(self, reached: Collection[str]) -> None:
         # A Paddle quanter that turned out to be a weight's is dynamic, and has nothing to miss.
         waiting = [name for name, each in self._targets.items() if each._keeps_range()]
         missed = [name or "the layer" for name in waiting if name not in reached]
-        if len(missed) == len(waiting):
+        if not reached:
             raise ValueError(
                 "nothing to calibrate: the batches reached no layer that keeps a range"
             )
@@ -135,33 +157,41 @@ class Calibration:
                 stacklevel=4,
             )
 
-    def _report_idle_methods(self, reached: Iterable[str]) -> None:
-        is_weight = {self._targets[name]._plan.role == "weight" for name in reached}
+    def _refuse_idle_methods(self, merged: dict[str, _Evidence]) -> None:
+        is_weight = {each.is_weight for each in merged.values()}
         if self._weight_method != "abs_max" and True not in is_weight:
-            warnings.warn(
-                f"weight_method={self._weight_method!r} had no effect: every weight's range is "
-                "dynamic or frozen. Prepare with a weight_observer, such as 'learned'.",
-                stacklevel=4,
+            raise ValueError(
+                f"weight_method={self._weight_method!r} applies to no layer: the batches reached "
+                "no weight that is quantized and not frozen"
             )
         if self._method != "abs_max" and is_weight == {True} and self._weight_method == "abs_max":
-            warnings.warn(
-                f"method={self._method!r} had no effect: it is for activations, and only weights "
-                "were calibrated. They take weight_method.",
-                stacklevel=4,
+            raise ValueError(
+                f"method={self._method!r} applies to no layer: it is for activations, and only "
+                "weights keep a range. They take weight_method."
             )
+
+    def _collect(self, feed: Callable[[], None]) -> dict[str, _Evidence]:
+        with self._listening():
+            feed()
+        for name, evidence in self._evidence.items():
+            evidence.largest = self._targets[name]._read_state()["pending"]
+        return self._evidence
 
     def run(self, feed: Callable[[], None], gather: Callable[[Any], list[Any]]) -> None:
         """`feed` runs the model on the batches, and `gather` lists a value from every rank."""
-        with all_or_nothing(self._quantizers):
-            with self._listening():
-                feed()
-            own = {
-                name: _Evidence(calibrator, self._targets[name]._read_state()["pending"])
-                for name, calibrator in self._calibrators.items()
-            }
+        with all_or_nothing(self._quantizers.values()):
+            try:
+                own = self._collect(feed)
+            except Exception as error:
+                # The other ranks would wait for this one for ever.
+                gather(f"{type(error).__name__}: {error}")
+                raise
             merged = self._merged(gather(own))
             self._report_missed(merged)
-            self._report_idle_methods(merged)
+            self._refuse_idle_methods(merged)
             for name, evidence in merged.items():
+                quantizer = self._targets[name]
                 with naming("calibrate", name):
-                    start_from(self._targets[name], evidence.ranges())
+                    quantizer._hold(quantizer._holds(bool(evidence.calibrators)))
+                    if quantizer._observer != "dynamic":
+                        start_from(quantizer, evidence.ranges())

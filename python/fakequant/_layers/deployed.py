@@ -23,16 +23,6 @@ def exporting(name: str, quantizer: Quantizer) -> AbstractContextManager[None]:
     return naming("export", f"{name} ('{quantizer._settings.scheme}')".lstrip())
 
 
-@contextmanager
-def atomic_files(path: PathLike) -> Iterator[Path]:
-    """`atomic_path`, for a writer that may put more files beside the one that it is given."""
-    with atomic_path(path) as draft:
-        yield draft
-        for each in set(draft.parent.iterdir()) - {draft}:
-            with atomic_path(draft.parent.with_name(each.name)) as companion:
-                each.replace(companion)
-
-
 def weight_quantizer(layer: object) -> Quantizer | None:
     return getattr(layer, SLOTS["weight"]) if isinstance(layer, Prepared) else None
 
@@ -52,9 +42,8 @@ def weight_codes(quantizer: Quantizer, weight: Tensor) -> Quantized:
 
 
 def has_seen_data(quantizer: Quantizer) -> bool:
-    started = to_array(quantizer.count) > 0
-    # A learned range does not start from zeros, so a dead channel's stays 0.
-    return bool(started.any() and (started.all() or quantizer._observer == "learned"))
+    seen = to_array(quantizer.count) > 0
+    return bool(seen.size and seen.all())
 
 
 def warn_of_dead_channels(name: str, quantizer: Quantizer) -> None:
@@ -83,3 +72,6 @@ def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:
     names = ["tensor_scale"] if two_levels else ["scale", "range", "zero_point"]
     fields = {name: getattr(q, name) for name in names}
     return {name: np.ravel(to_array(each)) for name, each in fields.items() if each is not None}
+
+
+from .._files import atomic_files as atomic_files  # noqa

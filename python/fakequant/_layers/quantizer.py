@@ -9,13 +9,17 @@ from .._adapters import Tensor
 from .._files import Array
 from .._functional import fake_quantize, quantize_gradient
 from .._scheme import as_scheme
+from .calls import Calls
 from .settings import Geometry, Plan, Settings
+from .watch import Watch
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
 STORED = ("range", "count", "history", "share")
 # In the order of the native calls.
 STATE = ("range", "count", "history", "pending", "share")
 NOTHING_PENDING = _core.NOTHING_PENDING
+# What ties a quantizer to one run of training, and so is no part of a copy.
+_TRANSIENT = ("_deferred", "_step_hooks", "_watches", "_calls", "_has_started")
 
 
 def _as_matrix(weight: Tensor, transposed_groups: int) -> Tensor:
@@ -34,6 +38,16 @@ def _from_matrix(matrix: Tensor, shape: Sequence[int], transposed_groups: int) -
     return matrix.reshape(shape)
 
 
+def check_started(history: Tensor) -> None:
+    """For a learned range in training on several ranks, without update_on_step."""
+    if not (history.reshape(-1, history.shape[-1]) > 0).any(0).all():
+        raise RuntimeError(
+            "a learned quantizer would start from each rank's own data, and the ranks' ranges "
+            "would never meet. Call update_on_step(model, optimizer), or first calibrate with "
+            "process_group on data that leaves no channel at 0."
+        )
+
+
 class Quantizer:
     """The part of a quantizing layer that is the same in every framework."""
 
@@ -48,13 +62,22 @@ class Quantizer:
     _plan: Plan
     # The observer that the state is laid out for, or "dynamic" if there is no state.
     _observer: str
-    # Set by update_on_step.
+    _for_paddle = False
+    # False for a quanter that learns from its first input whether it has a weight.
+    _knows_role = True
+    # Whether any of `_step_hooks`, which are update_on_step's, is left.
     _deferred = False
+    _step_hooks: tuple[Any, ...] = ()
+    _watches: tuple[Watch, ...] = ()
+    _calls: Calls | None = None
     _has_run = False
+    # Whether every learned range is known to have left 0.
+    _has_started = False
     # False for a layer that only observes.
     _rounds = True
     _enabled = True
     _frozen = False
+    # Whether calibration chose the range, so that following the abs-max would undo it.
     _held = False
     # While `calibrate` runs, this gets each input, and nothing is rounded or stored.
     _listener: Callable[[Tensor], None] | None = None
@@ -66,23 +89,54 @@ class Quantizer:
 
     @enabled.setter
     def enabled(self, value: bool) -> None:
-        self._enabled = _checks.flag("enabled", value)
-        self._stop_learning_if(not value)
+        self._switch(_checks.flag("enabled", value), self._frozen, self._held)
 
     @property
     def frozen(self) -> bool:
-        """If True, the range stays as it is in training too."""
+        """If True, the range stays as it is in training too. False also frees a calibrated one."""
         return self._frozen
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
-        self._frozen = _checks.flag("frozen", value)
-        self._stop_learning_if(value)
+        frozen = _checks.flag("frozen", value)
+        self._switch(self._enabled, frozen, self._held and frozen)
 
-    def _stop_learning_if(self, stops: bool) -> None:
+    def _holds(self, clips: bool) -> bool:
+        """Whether a calibrated range is to stay, as its method clips or does not."""
+        return clips
+
+    def _hold(self, held: bool) -> None:
+        self._switch(self._enabled, self._frozen, held)
+
+    def _switch(self, enabled: bool, frozen: bool, held: bool) -> None:
+        if (enabled, frozen, held) == (self._enabled, self._frozen, self._held):
+            return
+        self._outdate()
+        replans = held != self._held
+        self._enabled, self._frozen, self._held = enabled, frozen, held
+        if replans:
+            self._replan(self._settings)
         # An optimizer goes on applying momentum and decay to a gradient of zeros.
-        if stops and self._observer == "learned":
+        if (frozen or not enabled) and self._observer == "learned":
             self._drop_gradient()
+
+    def _observer_if(self, held: bool) -> str:
+        """What `_observer` would then be."""
+        return self._settings.observer_for(self._plan.role, held)
+
+    def _replan(self, settings: Settings) -> None:
+        """Follows new settings, or `_held`. State that changes its layout is left blank."""
+        layout = self._observer, self._settings.scheme.symmetric
+        groups = 0 if self._observer == "dynamic" else self._groups()
+        self._settings = settings
+        if "_plan" in vars(self):
+            self._plan = settings.replan(self._plan, self._for_paddle, self._held)
+        observer = self._observer_if(self._held)
+        if (observer, settings.scheme.symmetric) != layout:
+            self._create_state(settings, observer, groups or None)
+
+    def _outdate(self) -> None:
+        """Comes before a change that a graph which is already built would not notice."""
 
     def _drop_gradient(self) -> None:
         raise NotImplementedError
@@ -91,8 +145,25 @@ class Quantizer:
         """Gives the state these shapes and its first values. `range` stays the same object."""
         raise NotImplementedError
 
+    def _deallocate(self) -> None:
+        raise NotImplementedError
+
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         """Runs the native observer, which gives the plan's `given` and any zero point."""
+        raise NotImplementedError
+
+    def _is_eager(self, x: Tensor) -> bool:
+        """Whether x has values, and this code runs anew on each call."""
+        raise NotImplementedError
+
+    def _is_in_backward(self) -> bool:
+        raise NotImplementedError
+
+    def _sample(self, x: Tensor) -> Tensor:
+        """A copy of a few values, by which to know x again."""
+        raise NotImplementedError
+
+    def _ranks(self) -> int:
         raise NotImplementedError
 
     def _state(self) -> dict[str, Tensor]:
@@ -125,16 +196,7 @@ class Quantizer:
         return self._keeps_range() and not self._groups()
 
     def _state_shapes(self, groups: int) -> dict[str, tuple[int, ...]]:
-        extremes = (groups,) if self._settings.scheme.symmetric else (2, groups)
-        _, has_window = _core.OBSERVERS[self._observer]
-        rows = self._settings.window_size if has_window else 1
-        return {
-            "range": extremes,
-            "count": (groups,),
-            "history": (rows, *extremes),
-            "pending": extremes,
-            "share": (groups,),
-        }
+        return self._settings.state_shapes(self._observer, groups)
 
     def _create_state(self, settings: Settings, observer: str, channels: int | None = None) -> None:
         self._settings, self._observer = settings, observer
@@ -142,6 +204,8 @@ class Quantizer:
             channels = _checks.integer("channels", channels, 1, 2**31 - 1)
         if observer != "dynamic":
             self._allocate(self._state_shapes(1 if settings.has_one_group() else channels or 0))
+        elif hasattr(self, "count"):
+            self._deallocate()
 
     def _fit(self, shape: Sequence[int]) -> None:
         """Sizes state that has no size, for tensors of this shape."""
@@ -178,6 +242,28 @@ class Quantizer:
         stretch = (above + below) * plan.per_step
         return first + stretch, zero_point + (below - (zero_point - plan.lowest) * stretch) / first
 
+    def _moves(self) -> bool:
+        """Whether a training call moves the range."""
+        return not self._frozen and (not self._held or self._observer == "learned")
+
+    def _store(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Observes a training call without update_on_step."""
+        if self._observer == "learned":
+            if not self._has_started and self._plan.role != "weight" and self._ranks() > 1:
+                return self._start_among_ranks(x)
+        elif self._is_eager(x):
+            if self._calls is None:
+                self._calls = Calls()
+            if self._is_in_backward():
+                return self._calls.recall(self._sample(x)) or self._observe(x, "evaluate")
+            return self._calls.note(self._sample(x), self._observe(x, "store"))
+        return self._observe(x, "store")
+
+    def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        check_started(self._read_state()["history"])
+        self._has_started = True
+        return self._observe(x, "store")
+
     def _given(self, x: Tensor) -> dict[str, Tensor]:
         """Shows x to the observer, and returns the arguments that it has for fake_quantize."""
         plan = self._plan
@@ -185,11 +271,15 @@ class Quantizer:
             return {}
         if not self._groups():
             self._fit(x.shape)
-        moves = self.training and not self.frozen
-        mode = ("defer" if self._deferred else "store") if moves else "evaluate"
-        first, zero_point = self._observe(x, mode)
-        if plan.observer == "learned" and moves:
-            first, zero_point = self._with_gradients(first, zero_point)
+        if not (self.training and self._moves()):
+            first, zero_point = self._observe(x, "evaluate")
+        else:
+            if self._watches and self._is_eager(x):
+                for watch in self._watches:
+                    watch.report()
+            first, zero_point = self._observe(x, "defer") if self._deferred else self._store(x)
+            if plan.observer == "learned":
+                first, zero_point = self._with_gradients(first, zero_point)
         if plan.given == "scale":
             return {"scale": first, "zero_point": zero_point}
         return {plan.given: first}
@@ -212,8 +302,7 @@ class Quantizer:
         return _from_matrix(y, x.shape, plan.transposed_groups)
 
     def __getstate__(self) -> dict[str, Any]:
-        # No optimizer steps a copy, so it must store its own updates.
-        return {name: value for name, value in vars(self).items() if name != "_deferred"}
+        return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def extra_repr(self) -> str:
         return f"{self._plan.scheme}, observer={self._plan.observer}"
@@ -227,5 +316,10 @@ def find_quantizers(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quanti
 
 
 def set_switch(named_layers: Iterable[tuple[str, Any]], switch: str, value: bool) -> None:
-    for quantizer in find_quantizers(named_layers).values():
+    quantizers = find_quantizers(named_layers).values()
+    # First, since it may refuse.
+    for quantizer in quantizers:
+        if getattr(quantizer, switch) != _checks.flag(switch, value):
+            quantizer._outdate()
+    for quantizer in quantizers:
         setattr(quantizer, switch, value)

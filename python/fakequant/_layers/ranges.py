@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import _core
 from .._files import Array
-from .quantizer import NOTHING_PENDING, STATE, Quantizer, find_quantizers
+from .quantizer import NOTHING_PENDING, STATE, STORED, Quantizer, find_quantizers
+from .settings import Settings
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -20,51 +21,56 @@ class Ranges(NamedTuple):
     seen: Array
 
 
-def with_state(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
-    """The quantizers that have room for ranges. A shared one goes by its first name."""
+def distinct(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
+    """The quantizers. A shared one goes by its first name."""
     first: dict[int, tuple[str, Quantizer]] = {}
     for name, quantizer in find_quantizers(named_layers).items():
         first.setdefault(id(quantizer), (name, quantizer))
-    return {name: each for name, each in first.values() if each._observer != "dynamic"}
+    return dict(first.values())
 
 
-def _is_zero(extremes: Array) -> Array:
-    return np.asarray(~np.atleast_2d(extremes).any(axis=0))
+def with_state(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
+    """Those that have room for ranges."""
+    return {name: q for name, q in distinct(named_layers).items() if q._observer != "dynamic"}
 
 
-def ranges_of(quantizer: Quantizer, state: dict[str, Array]) -> Ranges:
+def ranges_of(observer: str, state: dict[str, Array]) -> Ranges:
     """Those that evaluation uses, though an optimizer may have put anything in the state."""
-    copy = {name: np.array(state[name]) for name in STATE}
-    nothing = np.full_like(copy["pending"], NOTHING_PENDING)
-    _core.fold(nothing, quantizer._observer, tuple(copy.values()), None)
+    copy = {name: np.array(state[name], order="C") for name in STORED}
+    copy["pending"] = np.full_like(copy["range"], NOTHING_PENDING)
+    _core.fold(copy["pending"], observer, tuple(copy[name] for name in STATE), None)
     return Ranges(np.fmin(np.fmax(copy["range"], 0), _LARGEST), state["count"] > 0)
 
 
-def _blank(quantizer: Quantizer, groups: int) -> dict[str, Array]:
-    shapes = quantizer._state_shapes(groups)
+def blank_state(settings: Settings, observer: str, groups: int) -> dict[str, Array]:
+    shapes = settings.state_shapes(observer, groups)
     state = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     state["pending"].fill(NOTHING_PENDING)
     return state
 
 
-def start_from(quantizer: Quantizer, ranges: Ranges) -> None:
-    """Replaces all that the observer has seen, so that its next update goes on from `ranges`."""
-    seen = ranges.seen
-    if quantizer._observer == "learned":
-        # As in training, it waits for a value that is not 0.
-        seen = seen & ~_is_zero(ranges.extremes)
-    extremes = np.where(seen, ranges.extremes, 0).astype(np.float64)
-    count, _ = _core.OBSERVERS[quantizer._observer]
-    state = _blank(quantizer, len(seen))
+def state_from(settings: Settings, observer: str, ranges: Ranges) -> dict[str, Array]:
+    """That of an observer whose next update goes on from `ranges`."""
+    extremes = np.where(ranges.seen, ranges.extremes, 0).astype(np.float64)
+    count, _ = _core.OBSERVERS[observer]
+    state = blank_state(settings, observer, len(ranges.seen))
     state["range"][:] = np.minimum(extremes, _LARGEST)
-    state["count"][:] = count * seen
+    state["count"][:] = count * ranges.seen
     state["history"][0] = np.minimum(count * extremes, _LARGEST)
-    quantizer._write_state(state)
+    # A learned range waits for a value that is not 0.
+    state["share"][:] = np.atleast_2d(extremes).any(0) if observer == "learned" else ranges.seen
+    return state
+
+
+def start_from(quantizer: Quantizer, ranges: Ranges) -> None:
+    """Replaces all that the observer has seen."""
+    quantizer._write_state(state_from(quantizer._settings, quantizer._observer, ranges))
 
 
 def clear(quantizer: Quantizer) -> None:
     """Forgets all data. The size stays, since a graph that is already built relies on it."""
-    quantizer._write_state(_blank(quantizer, quantizer._groups()))
+    groups = quantizer._groups()
+    quantizer._write_state(blank_state(quantizer._settings, quantizer._observer, groups))
 
 
 @contextmanager
@@ -78,6 +84,9 @@ def all_or_nothing(quantizers: Iterable[Quantizer]) -> Iterator[None]:
         raise
     except BaseException:
         for quantizer, attributes, state in before:
+            # These two lay out the state.
+            quantizer._held = attributes.get("_held", False)
+            quantizer._replan(attributes["_settings"])
             for name in vars(quantizer).keys() - attributes.keys():
                 del vars(quantizer)[name]
             vars(quantizer).update(attributes)

@@ -1,6 +1,7 @@
 """What a quantizer was asked to do, and what that means for one tensor of one layer."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from .._functional import ESTIMATORS
 from .._scheme import Scheme, SchemeLike, as_scheme
 
 _OBSERVERS = ("dynamic", *_core.OBSERVERS)
+# The most bytes that one quantizer's history may take.
+_STATE_LIMIT = 2**30
 # Paddle's converted layers take exponent and mantissa bits in place of a bit length.
 _FLOAT8_BITS = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}
 
@@ -22,6 +25,12 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
     if choice not in choices:
         raise ValueError(f"{name} must be None or one of {', '.join(choices)}, got {value!r}")
     return choice
+
+
+def _can_be_asymmetric(scheme: Scheme) -> bool:
+    is_unsigned = isinstance(scheme.format, IntFormat) and not scheme.format.signed
+    has_plain_scales = scheme.scale_format in ("float32", "float16", "bfloat16")
+    return is_unsigned and has_plain_scales and scheme.arithmetic != "paddle"
 
 
 def stock_bit_length(scheme: Scheme) -> int | tuple[int, int] | None:
@@ -107,6 +116,8 @@ class Settings:
     observer: str | None
     window_size: int
     estimator: str | None
+    # True for an unsigned format whose symmetry the user left open. Stored ranges then decide it.
+    is_open: bool = False
 
     @classmethod
     def checked(
@@ -118,17 +129,52 @@ class Settings:
             raise ValueError(
                 f"observer 'learned' cannot serve '{parsed}', whose tensor scale has no gradient"
             )
+        is_open = _can_be_asymmetric(parsed) and not parsed._says_symmetric
         return cls(
-            parsed,
+            # A symmetric one would turn every negative value into 0.
+            dataclasses.replace(parsed, symmetric=False) if is_open else parsed,
             observer,
             # A float32 counts the window's rows.
             _checks.integer("window_size", window_size, 1, 2**24),
             _choice("estimator", estimator, ESTIMATORS),
+            is_open,
         )
 
-    def observer_for(self, role: str) -> str:
+    def with_symmetry(self, symmetric: bool) -> "Settings":
+        """As stored ranges need them, if the user left that open."""
+        if not self.is_open or symmetric == self.scheme.symmetric:
+            return self
+        scheme = dataclasses.replace(self.scheme, symmetric=symmetric, scale_rule=None)
+        return dataclasses.replace(self, scheme=scheme)
+
+    def matches(self, text: str) -> bool:
+        """Whether ranges that were stored for that scheme suit these settings."""
+        stored = as_scheme(text)
+        return self.with_symmetry(stored.symmetric).scheme == stored
+
+    def observer_for(self, role: str, held: bool = False) -> str:
         dynamic = role in ("weight", "gradient") or self.scheme.block is not None
-        return self.observer or ("dynamic" if dynamic else "moving_average")
+        observer = self.observer or ("dynamic" if dynamic else "moving_average")
+        # Any observer can hold a weight's calibrated range.
+        return "running_max" if held and role == "weight" and observer == "dynamic" else observer
+
+    def state_shapes(self, observer: str, groups: int) -> dict[str, tuple[int, ...]]:
+        extremes = (groups,) if self.scheme.symmetric else (2, groups)
+        _, has_window = _core.OBSERVERS[observer]
+        history = (self.window_size if has_window else 1, *extremes)
+        if (size := 4 * math.prod(history)) > _STATE_LIMIT:
+            remedy = "a smaller window_size, or another observer" if has_window else "fewer ranges"
+            raise ValueError(
+                f"the {observer} observer would keep {size / 2**30:.1f} GiB for {groups} ranges, "
+                f"and the limit for a quantizer is 1 GiB. Choose {remedy}."
+            )
+        return {
+            "range": extremes,
+            "count": (groups,),
+            "history": history,
+            "pending": extremes,
+            "share": (groups,),
+        }
 
     def has_one_group(self) -> bool:
         """Whether an observer keeps one range, whatever the tensor's shape."""
@@ -150,15 +196,19 @@ class Settings:
             )
         return axes[axis]
 
-    def plan(self, site: Site, for_paddle: bool) -> Plan:
-        as_matrix = site.transposed_groups is not None and self.scheme.block is not None
+    def plan(self, site: Site, for_paddle: bool, held: bool = False) -> Plan:
+        groups = site.transposed_groups
+        # No axis of a transposed convolution's weight holds the outputs of several groups.
+        as_matrix = groups is not None and (
+            self.scheme.block is not None or (groups > 1 and self.scheme.axis == "out")
+        )
         axis = self._axis(site, as_matrix)
         scheme = dataclasses.replace(self.scheme, axis=axis)
         if for_paddle and site.role != "gradient" and stock_bit_length(scheme):
             # So that a converted model gives the numbers that it trained with.
             scheme = dataclasses.replace(scheme, arithmetic="paddle")
         stochastic = scheme.rounding == "stochastic"
-        observer = self.observer_for(site.role)
+        observer = self.observer_for(site.role, held)
         given = "tensor_scale" if scheme._has_two_levels else "range"
         limits = scheme._native.format
         return Plan(
@@ -171,5 +221,10 @@ class Settings:
             given if scheme.symmetric else "scale",
             limits.min,
             1 / (limits.max - limits.min),
-            site.transposed_groups if as_matrix else None,
+            groups if as_matrix else None,
         )
+
+    def replan(self, plan: Plan, for_paddle: bool, held: bool) -> Plan:
+        """For the tensor that `plan` was made for."""
+        axes = {} if plan.axis is None else {"in": plan.axis, "out": plan.axis}
+        return self.plan(Site(plan.role, "", axes, plan.transposed_groups), for_paddle, held)

@@ -22,7 +22,6 @@ class Standalone(Quantizer):
 
     # The framework's base class.
     _layer_type: Any
-    _for_paddle = False
 
     def __init__(
         self,

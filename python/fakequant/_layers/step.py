@@ -1,18 +1,25 @@
 """Moves observers once for each optimizer step, by what every call on every rank has seen."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 from .._adapters import Tensor
-from .quantizer import NOTHING_PENDING
+from .quantizer import NOTHING_PENDING, Quantizer
 from .ranges import with_state
+from .watch import Optimizers, Steps
 
 
 class StepHook(ABC):
     """What `update_on_step` returns."""
 
-    def __init__(self, named_layers: Iterable[tuple[str, Any]], ranks: int) -> None:
+    def __init__(
+        self,
+        named_layers: list[tuple[str, Any]],
+        optimizer: Any,
+        optimizers: Optimizers,
+        ranks: int,
+    ) -> None:
         stateful = with_state(named_layers)
         for name, quantizer in stateful.items():
             if ranks > 1 and quantizer._lacks_size():
@@ -20,49 +27,106 @@ class StepHook(ABC):
                     f"the state of {name or 'the layer'} has no size yet, so ranks cannot share "
                     "it. Run the model once in evaluation mode, or give FakeQuantize `channels`."
                 )
-        self._quantizers = list(stateful.values())
-        self._ranks = ranks
-        self._adopt([each.range for each in self._quantizers if each._observer == "learned"])
-        self._install()
-        for quantizer in self._quantizers:
-            quantizer._deferred = True
+        for quantizer in stateful.values():
+            if not quantizer._deferred:
+                quantizer._outdate()
+        # A weight whose range is held has the same one on every rank, and loses it when freed.
+        self._quantizers = [q for q in stateful.values() if q._observer_if(False) != "dynamic"]
+        # The model refers to this hook, and must not keep an old optimizer's state alive.
+        self._optimizer = weakref.ref(optimizer)
+        self._optimizers, self._ranks = optimizers, ranks
+        self._adopt(optimizer, self._orphans())
+        self._install(optimizer)
+        _, model = named_layers[0]
+        self._watch = Steps(list(filter(optimizers.is_trained, model.parameters())))
+        for each in self._quantizers:
+            each._step_hooks, each._deferred = (*each._step_hooks, self), True
+            each._watches = (*each._watches, self._watch)
+        self._note_step()
 
     @abstractmethod
-    def _adopt(self, parameters: list[Tensor]) -> None:
-        """Adds those that the optimizer lacks."""
+    def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None: ...
 
     @abstractmethod
-    def _install(self) -> None:
+    def _install(self, optimizer: Any) -> None:
         """Has `_finish_step` called after each step."""
 
     @abstractmethod
-    def _uninstall(self) -> None: ...
+    def _uninstall(self, optimizer: Any) -> None: ...
 
     @abstractmethod
     def _largest(self, tensors: list[Tensor]) -> list[Tensor]:
         """The maximum of each over the ranks, by one collective."""
 
-    def _finish_step(self, skipped: Tensor = None) -> None:
-        """`skipped` is a bool that only the device knows, if it is given."""
-        quantizers = [each for each in self._quantizers if each._groups()]
-        pending = [each.pending for each in quantizers]
-        if pending and self._ranks > 1:
-            pending = self._largest(pending)
-        for quantizer, extremes in zip(quantizers, pending, strict=True):
-            if skipped is None:
-                quantizer._fold(extremes)
-            else:
-                quantizer._fold(extremes.masked_fill(skipped.to(extremes.device), NOTHING_PENDING))
+    @abstractmethod
+    def _assign(self, target: Tensor, values: Tensor) -> None: ...
 
-    def _discard(self) -> None:
-        for quantizer in self._quantizers:
-            if quantizer._groups():
-                quantizer.pending.fill_(NOTHING_PENDING)
+    def _peers(self) -> set["StepHook"]:
+        return {hook for each in self._quantizers for hook in each._step_hooks}
+
+    def _held(self) -> set[int]:
+        optimizer = self._optimizer()
+        return set() if optimizer is None else set(map(id, self._optimizers.parameters(optimizer)))
+
+    def _orphans(self) -> list[Tensor]:
+        """The learned ranges that neither this optimizer has, nor one that works beside it."""
+        own = self._held()
+        # An optimizer that shares a parameter with this one has been replaced by it.
+        held = own.union(*filter(own.isdisjoint, (hook._held() for hook in self._peers())))
+        ranges = [each.range for each in self._quantizers if each._observer == "learned"]
+        return [each for each in ranges if id(each) not in held]
+
+    def _note_step(self) -> None:
+        for hook in self._peers():
+            hook._watch.stepped()
+
+    def _finish_step(self, skipped: Tensor = False) -> None:
+        """`skipped` may be a bool that only the device knows.
+
+        A skipped step has its collective too, since another rank may not have skipped it.
+        """
+        self._note_step()
+        quantizers = [each for each in self._quantizers if each._groups()]
+        pending = [each._state()["pending"] for each in quantizers]
+        if skipped is not False:
+            pending = [self._emptied(each, skipped) for each in pending]
+        if pending and self._ranks > 1:
+            # Equal gradients never mend a difference, as between ranks that calibrated alone.
+            shared = [tensor for each in quantizers for tensor in _learned_from_data(each)]
+            largest = self._largest(pending + shared)
+            pending = largest[: len(pending)]
+            for target, values in zip(shared, largest[len(pending) :], strict=True):
+                self._assign(target, values)
+        for quantizer, extremes in zip(quantizers, pending, strict=True):
+            quantizer._fold(extremes)
+
+    @staticmethod
+    def _emptied(pending: Tensor, skipped: Tensor) -> Tensor:
+        if skipped is True:
+            return pending.fill_(NOTHING_PENDING)
+        return pending.masked_fill(skipped.to(pending.device), NOTHING_PENDING)
 
     def remove(self) -> None:
-        """Goes back to storing an update on every training call."""
-        self._uninstall()
-        self._discard()
-        for quantizer in self._quantizers:
-            quantizer._deferred = False
+        """Goes back to storing an update on every training call, once no other hook is left."""
+        last = [each for each in self._quantizers if each._step_hooks == (self,)]
+        for each in last:
+            each._outdate()
+        if (optimizer := self._optimizer()) is not None:
+            self._uninstall(optimizer)
+        self._watch.stop()
+        for each in self._quantizers:
+            each._step_hooks = tuple(hook for hook in each._step_hooks if hook is not self)
+            each._watches = tuple(watch for watch in each._watches if watch is not self._watch)
+        for each in last:
+            each._deferred = False
+            if each._groups():
+                each._state()["pending"].fill_(NOTHING_PENDING)
         self._quantizers = []
+
+
+def _learned_from_data(quantizer: Quantizer) -> list[Tensor]:
+    # A quanter's role may be unknown on one rank alone, so weights' ranges travel too.
+    is_weight = quantizer._knows_role and quantizer._plan.role == "weight"
+    if quantizer._observer != "learned" or is_weight:
+        return []
+    return [quantizer.range.detach(), quantizer.count, quantizer.history]

@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor, nn
+from paddle.base import core
+from paddle.base.dygraph.base import in_to_static_mode
 from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
+from .._layers import checkpoint
+from .._layers.calls import SAMPLE_SIZE
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
+from . import _graphs
 from ._deployable import Deployable
 from ._observe import fold, observe
 from ._plugin import TENSOR_TYPES, dtype_name
-from ._state import ExactState, Length, Receiver, overwrite
+from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
+
+
+def in_static_mode() -> bool:
+    """Whether the user builds a program, whose tensors get values only when it runs."""
+    return not paddle.in_dynamic_mode() and not in_to_static_mode()
+
+
+def _array(entry: Any) -> Array:
+    if isinstance(entry, Tensor):
+        return np.array(entry.astype("float32") if entry.is_floating_point() else entry)
+    return np.array(entry)
 
 
 def check_input(x: object) -> None:
@@ -32,25 +50,62 @@ def check_input(x: object) -> None:
 class PaddleQuantizer(Deployable, ExactState):
     """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
 
+    _for_paddle = True
+    # Its entries in a checkpoint.
+    _entries: tuple[str, ...] = checkpoint.ENTRIES
+
     def _tensor(self, name: str) -> Tensor:
         """Part of the state itself, even while a static graph is being built."""
         tensor: Tensor = self._buffers[name] if name in self._buffers else self._parameters[name]
         return tensor
 
     def _groups(self) -> int:
-        return int(self._buffers["count"].shape[0])
+        return int(self._tensor("count").shape[0])
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        if "count" not in self._buffers:
-            for name in shapes:
-                if name == "range" and self._observer == "learned":
+        for name, shape in shapes.items():
+            value = NOTHING_PENDING if name == "pending" else 0
+            is_learned = name == "range" and self._observer == "learned"
+            if in_static_mode():
+                # A program has no buffers. Its startup program fills parameters.
+                fill = nn.initializer.Constant(value)
+                options = paddle.ParamAttr(initializer=fill, trainable=is_learned)
+                self._parameters[name] = self.create_parameter(list(shape), options, "float32")
+                continue
+            if name not in self._buffers and name not in self._parameters:
+                if is_learned:
                     zeros = nn.initializer.Constant()
                     self.range = self.create_parameter([1], None, "float32", False, zeros)
                 else:
                     self.register_buffer(name, paddle.zeros([1], "float32"), name in STORED)
-        for name, shape in shapes.items():
-            value = NOTHING_PENDING if name == "pending" else 0
             overwrite(self._tensor(name), np.full(shape, value, np.float32))
+
+    def _deallocate(self) -> None:
+        for name in STATE:
+            delattr(self, name)
+
+    def _outdate(self) -> None:
+        _graphs.outdate(self)
+
+    def _note_call(self) -> None:
+        if not self._has_run:
+            self._has_run = True
+        if not paddle.in_dynamic_mode():
+            _graphs.note_trace(self)
+
+    def _is_eager(self, x: Tensor) -> bool:
+        return isinstance(x, Tensor) and paddle.in_dynamic_mode()
+
+    def _is_in_backward(self) -> bool:
+        return bool(core.eager._is_run_in_backward())
+
+    def _sample(self, x: Tensor) -> Tensor:
+        # Odd, so that it does not keep to one column.
+        step = int(x.size) // SAMPLE_SIZE | 1
+        return x.detach().flatten()[::step].clone()
+
+    def _ranks(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() else 1
 
     def _state(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in STATE}
@@ -62,6 +117,7 @@ class PaddleQuantizer(Deployable, ExactState):
         return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
 
     def _write_state(self, state: dict[str, Array]) -> None:
+        self._has_started = False
         for name, values in state.items():
             overwrite(self._tensor(name), values)
 
@@ -75,54 +131,70 @@ class PaddleQuantizer(Deployable, ExactState):
         with paddle.amp.auto_cast(enable=False):
             return super()._with_gradients(first, zero_point)
 
-    def _receivers(self) -> dict[str, Receiver]:
-        """Takes all of a checkpoint's state or none, as its history fits or does not."""
-        if self._observer == "dynamic":
-            return {}
-        known = self._groups()
-        accepted: list[int] = []
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        checkpoint.migrate_pickled(self)
 
-        def fits(groups: int) -> bool:
-            if groups == known or (not self._settings.has_one_group() and 0 in (groups, known)):
-                accepted.append(groups)
-            return bool(accepted)
+    def _load(self, entries: dict[str, Array], _: object = None) -> None:
+        checkpoint.restore(self, checkpoint.migrated(self, entries))
 
-        same = Length(lambda length: length in accepted, "the channels of a history that fits")
-        shapes = self._state_shapes(known)
-        # A list compares its items in order, so `fits` is asked only if the rows agree.
-        lasts = {
-            "history": Length(fits, str(known or "channels")),
-            "range": same,
-            "count": same,
-            "share": same,
-        }
-        return {
-            name: Receiver(
-                self._tensor(name), [*shapes[name][:-1], last], partial(self._load, name)
-            )
-            for name, last in lasts.items()
-        }
+    def _receive(self, state: dict[str, Any], prefix: str, found: Mapping[str, Any]) -> None:
+        """Has `set_state_dict` take all that a checkpoint of any version has for this layer."""
+        entries = {name: _array(each) for name, each in found.items()}
+        own = {name: state.pop(prefix + name) for name in self._entries if prefix + name in state}
+        shapes: dict[str, Any] = {name: list(each.shape) for name, each in entries.items()}
+        try:
+            new = checkpoint.migrated(self, entries)
+        except ValueError as error:
+            # Paddle skips them as it does a weight of another shape, and its warning shows this.
+            shapes = {name: [str(error)] for name in entries}
+        else:
+            if self._observer_if(new.held) == "dynamic":
+                shapes = {name: each for name, each in shapes.items() if name not in STORED}
+            else:
+                # So that they are listed as missing.
+                shapes |= {name: [] for name in own if name not in (*entries, "share")}
+        for index, (name, shape) in enumerate(shapes.items()):
+            load = partial(self._load, entries) if index == 0 else lambda _: None
+            state[prefix + name] = Receiver(getattr(own.get(name), "name", ""), shape, load)
 
-    def _load(self, name: str, values: Any) -> None:
-        if name == "history":
-            # A size stays, since a graph that is already built relies on it.
-            known, saved = self._groups(), values.shape[-1]
-            shapes = self._state_shapes(known or saved)
-            self._allocate({"pending": shapes["pending"]} if known and saved else shapes)
-        if values.shape[-1]:
-            self._tensor(name).set_value(values)
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        prefix, is_for_graph = structured_name_prefix, include_non_persistable_buffer
+        state: Any = super()._state_dict_impl(
+            destination, include_sublayers, prefix, is_for_graph, *args, **kwargs
+        )
+        if is_for_graph or not paddle.in_dynamic_mode():
+            return state
+        if (incoming := incoming_checkpoint()) is None:
+            header: Any = paddle.to_tensor(checkpoint.header(self))
+            # paddle.Model loads by this method.
+            header.set_value = lambda values: self._load({checkpoint.HEADER: _array(values)})
+            state[prefix + checkpoint.HEADER] = header
+            return state
+        source, by_structure = incoming
+        keys = {name: prefix + name for name in self._entries}
+        if not by_structure:
+            keys = {name: state[key].name for name, key in keys.items() if key in state}
+        self._receive(state, prefix, {n: source[key] for n, key in keys.items() if key in source})
+        return state
 
 
 @force_dynamic
 class FakeQuantize(Standalone, PaddleQuantizer):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Layer
-    _for_paddle = True
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
         check_input(x)
-        if not self._has_run:
-            self._has_run = True
+        self._note_call()
         y: Tensor = self._quantize(x)
         return y

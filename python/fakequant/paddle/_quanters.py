@@ -11,12 +11,16 @@ from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import force_dynamic, not_to_static
 from paddle.quantization import BaseObserver
 
+from .._adapters import FLOAT_DTYPES
 from .._files import Array
 from .._layers.settings import Settings, Site
+from .._layers.watch import watch_learned
 from ._deployable import Convertible
-from ._layers import PaddleQuantizer, check_input
+from ._layers import PaddleQuantizer, check_input, in_static_mode
+from ._optimizers import OPTIMIZERS
+from ._plugin import TENSOR_TYPES, dtype_name
 from ._prepare import PADDLE
-from ._state import Receiver, overwrite
+from ._state import overwrite
 
 _UNKNOWN, _WEIGHT, _INPUT = range(3)
 
@@ -30,6 +34,8 @@ class RangeLayer(PaddleQuantizer, Convertible):
 
     # The role, and the rank of the first input. Both are 0 before it.
     role: Tensor
+    _knows_role = False
+    _entries = ("role", *PaddleQuantizer._entries)
 
     def __init__(self, layer: nn.Layer, settings: Settings) -> None:
         super().__init__()
@@ -39,9 +45,17 @@ class RangeLayer(PaddleQuantizer, Convertible):
         # owner misses a weight that is replaced later.
         self._live_weight: tuple[Tensor, ...] = ()
         self._planned = False
-        self.register_buffer("role", paddle.zeros([2], "int64"))
+        if not in_static_mode():
+            self.register_buffer("role", paddle.zeros([2], "int64"))
         # Built before the role is known, so that a checkpoint's keys never change.
         self._create_state(settings, settings.observer_for("input"))
+        watch_learned({self._describe(): self}, layer.parameters(), OPTIMIZERS)
+
+    def _observer_if(self, held: bool) -> str:
+        if (observer := self._settings.observer_for("input")) != "dynamic":
+            return observer
+        is_input = "_plan" in vars(self) and self._plan.role != "weight"
+        return self._settings.observer_for("input" if is_input else "weight", held)
 
     def _keeps_range(self) -> bool:
         """True also while the role is unknown."""
@@ -62,23 +76,32 @@ class RangeLayer(PaddleQuantizer, Convertible):
         layer, role = self._owner[0], "weight" if is_weight else "input"
         owner = type(layer).__name__
         if PADDLE.stock_class(layer):
-            self._plan = self._settings.plan(PADDLE.geometry(layer).site(role, owner), True)
+            site = PADDLE.geometry(layer).site(role, owner)
+            self._plan = self._settings.plan(site, True, self._held)
             return
         try:
-            self._plan = self._settings.plan(Site(role, owner), for_paddle=True)
+            self._plan = self._settings.plan(Site(role, owner), True, self._held)
         except ValueError as error:
             raise ValueError(
                 f"{error}. Use QuantConfig.add_type_config to give this quanter to linear and "
                 "convolution layers only"
             ) from None
 
+    def _lets_through(self, x: Tensor) -> bool:
+        """A global QuantConfig also wraps layers that take token ids or masks, unlike these kinds."""
+        if not isinstance(x, TENSOR_TYPES) or dtype_name(x.dtype) in FLOAT_DTYPES:
+            return False
+        owner = self._owner[0]
+        return not PADDLE.stock_class(owner) and type(owner).__module__ != nn.ReLU.__module__
+
     def _meet(self, x: Tensor) -> None:
         """Learns the role from the first input."""
         check_input(x)
+        self._note_call()
         if not self._planned:
             self._plan_for(self._is_like_weight(x))
             self._fit(self._viewed(x).shape)
-            self._planned = self._has_run = True
+            self._planned = True
             self._store_role(self._plan.role == "weight", x.ndim)
         is_weight = self._plan.role == "weight"
         if is_weight and isinstance(x, EagerParamBase) and x is not self._weight():
@@ -86,16 +109,18 @@ class RangeLayer(PaddleQuantizer, Convertible):
 
     def _store_role(self, is_weight: bool, rank: int) -> None:
         role = _WEIGHT if is_weight else _INPUT
-        overwrite(self._buffers["role"], np.array([role, rank], np.int64))
+        if "role" in self._buffers:
+            overwrite(self._buffers["role"], np.array([role, rank], np.int64))
 
-    def _receivers(self) -> dict[str, Receiver]:
-        role = Receiver(self._buffers["role"], [2], self._load_role)
-        return {"role": role, **super()._receivers()}
+    def _load(self, entries: dict[str, Array], _: object = None) -> None:
+        super()._load(entries)
+        if "role" in entries:
+            self._load_role(entries["role"])
 
-    def _load_role(self, role: Any) -> None:
+    def _load_role(self, role: Array) -> None:
         # A checkpoint from before any data leaves the role: a built graph would never relearn it.
         if int(role[0]) != _UNKNOWN:
-            self._buffers["role"].set_value(role)
+            overwrite(self._buffers["role"], role.astype(np.int64))
             self._planned = False
 
     def _take_role(self, role: Array) -> None:
@@ -144,6 +169,8 @@ class QuanterLayer(RangeLayer):
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
+        if self._lets_through(x):
+            return x
         self._meet(x)
         y: Tensor = self._quantize(x)
         return y
@@ -157,12 +184,18 @@ class ObserverLayer(RangeLayer, BaseObserver):
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
+        if self._lets_through(x):
+            return x
         self._meet(x)
         if self._listener is not None:
             self._listener(x)
-        elif self._keeps_range() and not self.frozen:
+        elif self._keeps_range() and self._moves():
             self._observe(self._viewed(x), "store")
         return x
+
+    def _holds(self, clips: bool) -> bool:
+        # It would go on recording while the model is tested. A weight's follows the weight.
+        return clips or ("_plan" in vars(self) and self._plan.role != "weight")
 
     def cal_thresholds(self) -> None:
         """Nothing is left to compute: every call keeps the range up to date."""

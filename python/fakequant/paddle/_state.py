@@ -1,10 +1,10 @@
-"""State that stays float32, and can take its size from a checkpoint."""
+"""State that stays float32, and takes its layout from a checkpoint."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -19,38 +19,22 @@ def overwrite(buffer: Tensor, values: np.ndarray[Any, Any]) -> None:
     buffer.get_tensor().set(values, target)
 
 
-class Length:
-    """Equals each length that passes a test."""
+class Receiver(NamedTuple):
+    """Stands for a tensor in `set_state_dict`, which sets those whose shapes all agree."""
 
-    def __init__(self, accepts: Callable[[Any], bool], text: str) -> None:
-        self._accepts, self._text = accepts, text
-
-    def __eq__(self, other: object) -> bool:
-        return self._accepts(other)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return self._text
+    name: str
+    shape: list[Any]
+    set_value: Callable[[Any], None]
 
 
-class Receiver:
-    """Stands for a buffer in `set_state_dict`, which has no hook.
-
-    Paddle compares every shape in order, skips those that differ, and then sets the others.
-    """
-
-    def __init__(self, buffer: Tensor, shape: list[Any], set_value: Callable[[Any], None]) -> None:
-        self.name, self.shape, self.set_value = buffer.name, shape, set_value
-
-
-def _is_loading() -> bool:
-    """Whether `set_state_dict` asks for the state. Its arguments are ones a user can pass too."""
+def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
+    """The arguments of `set_state_dict`, if it is what asks for the state. It has no hook."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in ("_is_loading", "_state_dict_impl"):
+    while frame and frame.f_code.co_name in ("incoming_checkpoint", "_state_dict_impl"):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "set_state_dict"
+    if frame is None or frame.f_code is not inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__:
+        return None
+    return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
 
 
 class ExactState(paddle.nn.Layer):
@@ -60,25 +44,3 @@ class ExactState(paddle.nn.Layer):
         self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any
     ) -> None:
         super()._apply(func, device, None, *args, **kwargs)
-
-    def _receivers(self) -> dict[str, Receiver]:
-        """What takes a checkpoint's values in place of the buffers with these names."""
-        return {}
-
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        state: Any = super()._state_dict_impl(
-            destination, include_sublayers, structured_name_prefix, *args, **kwargs
-        )
-        if paddle.in_dynamic_mode() and _is_loading():
-            for name, receiver in self._receivers().items():
-                # Removed first, so that the entries take the receivers' order.
-                del state[structured_name_prefix + name]
-                state[structured_name_prefix + name] = receiver
-        return state

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -12,44 +10,59 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._layers.step import StepHook
+from ._optimizers import OPTIMIZERS, parameter_lists
 from ._prepare import MODELS
+
+_METHODS = ("step", "minimize")
+
+
+class _Followed:
+    """Stands for a method of one optimizer, since Paddle's have no hooks."""
+
+    def __init__(self, optimizer: Any, name: str) -> None:
+        self._optimizer = optimizer
+        self.method, self.hooks = getattr(optimizer, name), list[StepHook]()
+        self.was_own = name in vars(optimizer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.method(*args, **kwargs)
+        # A GradScaler sets this, and the optimizer has already waited for it.
+        skipped = bool(self._optimizer._get_auxiliary_var("found_inf"))
+        for hook in self.hooks:
+            hook._finish_step(skipped)
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the optimizer steps a copy of the model, which stores its own updates.
+        return {**vars(self), "hooks": []}
 
 
 class _PaddleStepHook(StepHook):
     def __init__(self, model: nn.Layer, optimizer: Any, group: Any) -> None:
-        self._optimizer, self._group = optimizer, group
+        self._group = group
         ranks = dist.get_world_size(group) if dist.is_initialized() else 1
-        super().__init__(MODELS.named_layers(model), ranks)
+        super().__init__(MODELS.named_layers(model), optimizer, OPTIMIZERS, ranks)
 
-    def _adopt(self, parameters: list[Tensor]) -> None:
-        # Fleet's optimizers, and LookAhead, wrap the one that holds the parameters.
-        optimizer = getattr(self._optimizer, "_inner_opt", self._optimizer)
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-        groups = optimizer._param_groups
-        lists = [each["params"] for each in groups] if isinstance(groups[0], dict) else [groups]
-        known = {id(each) for listed in lists for each in listed}
-        lists[0].extend(each for each in parameters if id(each) not in known)
+    def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        parameter_lists(optimizer)[0].extend(parameters)
 
-    def _install(self) -> None:
-        # Paddle's optimizers have no hooks.
-        for name in "step", "minimize":
-            setattr(self._optimizer, name, self._followed(getattr(self._optimizer, name)))
+    def _install(self, optimizer: Any) -> None:
+        for name in _METHODS:
+            if not isinstance(vars(optimizer).get(name), _Followed):
+                setattr(optimizer, name, _Followed(optimizer, name))
+            vars(optimizer)[name].hooks.append(self)
 
-    def _uninstall(self) -> None:
-        """The wrappers stay, with no quantizer to serve: another may have wrapped them since."""
+    def _uninstall(self, optimizer: Any) -> None:
+        """One that another has wrapped since stays, with no quantizer to serve."""
+        for name in _METHODS:
+            followed = vars(optimizer).get(name)
+            if isinstance(followed, _Followed) and self in followed.hooks:
+                followed.hooks.remove(self)
+                if not followed.hooks and not followed.was_own:
+                    delattr(optimizer, name)
 
-    def _followed(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
-        def followed(*args: Any, **kwargs: Any) -> Any:
-            result = step(*args, **kwargs)
-            # A GradScaler sets this, and the optimizer has already waited for it.
-            if self._optimizer._get_auxiliary_var("found_inf"):
-                self._discard()
-            else:
-                self._finish_step()
-            return result
-
-        return followed
+    def _assign(self, target: Tensor, values: Tensor) -> None:
+        paddle.assign(values.reshape(target.shape), target)
 
     def _largest(self, tensors: list[Tensor]) -> list[Tensor]:
         with paddle.amp.auto_cast(enable=False):
@@ -61,9 +74,8 @@ class _PaddleStepHook(StepHook):
 def update_on_step(model: nn.Layer, optimizer: Any, process_group: Any = None) -> StepHook:
     """Moves the model's observers once for each step of `optimizer`, and not on every call.
 
-    Each step folds in the largest extremes of all training calls on all ranks, so `recompute`,
-    gradient accumulation and several ranks need nothing more. Learned ranges join the optimizer.
-    The result's `remove()` undoes it.
+    Each step folds in the largest extremes of all training calls on all ranks. Learned ranges join
+    the optimizer. The result's `remove()` undoes it.
     """
     if not hasattr(optimizer, "_get_auxiliary_var"):
         raise _checks.wrong_type("optimizer", "a Paddle optimizer", optimizer)

@@ -1,23 +1,38 @@
 """The quantizing layer, and its state in checkpoints and under `to`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Proxy
 
 from .. import _checks
 from .._files import Array
-from .._layers.quantizer import NOTHING_PENDING, STORED
+from .._layers import checkpoint
+from .._layers.calls import SAMPLE_SIZE
+from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from . import _observe
+from ._memory import is_traced, is_transformed
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def _inference_mode(mode: bool) -> AbstractContextManager[Any]:
     # Only if needed: one that Ctrl-C leaves open resets the gradient mode when it is collected.
     is_set = mode == torch.is_inference_mode_enabled()
     return nullcontext() if is_set else torch.inference_mode(mode)
+
+
+@functools.lru_cache(maxsize=256)
+def _spread(size: int, device: torch.device) -> Tensor:
+    """Indices all over a tensor. The prime keeps them from falling in one column."""
+    return torch.arange(min(size, SAMPLE_SIZE), device=device) * (2**31 - 1) % max(size, 1)
 
 
 class FakeQuantize(Standalone, nn.Module):
@@ -41,45 +56,95 @@ class FakeQuantize(Standalone, nn.Module):
                 elif first:
                     self.range = nn.Parameter(tensor)
                 else:
-                    self.range.data = tensor
+                    self.range.data, self.range.grad = tensor, None
+
+    def _deallocate(self) -> None:
+        for name in STATE:
+            delattr(self, name)
 
     def _fit(self, shape: Sequence[int]) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (is_traced() and type(torch.empty(0)) is FakeTensor):
             raise RuntimeError(
-                "a per-channel observer must have its size before torch.compile: run the model "
-                "once in evaluation mode, or give FakeQuantize its channels"
+                "fakequant's per-channel observer must have its size before torch.compile or a "
+                "trace: run the model once in evaluation mode, or give FakeQuantize its channels"
             )
         super()._fit(shape)
 
+    def _state(self) -> dict[str, Tensor]:
+        """Mends what tools do that move or cast parameters and buffers by themselves."""
+        buffers: Any = self._buffers
+        count = buffers["count"]
+        if count.dtype is not torch.float32:
+            with _inference_mode(False):
+                buffers.update({name: each.float() for name, each in buffers.items()})
+        if self.pending.device != count.device:
+            self.pending = torch.full_like(buffers["history"][0], NOTHING_PENDING)
+        return {
+            "range": self.range,
+            "count": buffers["count"],
+            "history": buffers["history"],
+            "pending": self.pending,
+            "share": buffers["share"],
+        }
+
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        observe = _observe.observe_traced if torch.compiler.is_compiling() else _observe.observe
-        state = self.range, self.count, self.history, self.pending, self.share
-        return observe(x, self._plan.evaluation_scheme, self._observer, mode, *state)
+        original = self.pending
+        if self._plan.role == "weight" and self.count.device != x.device:
+            # A held range is made where nothing tells the weight's device.
+            self.to(x.device)
+        range, *rest = self._state().values()
+        # Sharded training casts parameters for the time of a call.
+        wide = range if range.dtype is torch.float32 else range.detach().float()
+        observe = _observe.observe_traced if is_traced(x) else _observe.observe
+        given = observe(x, self._plan.evaluation_scheme, self._observer, mode, wide, *rest)
+        if mode == "defer" and getattr(self, "_is_replica", False) and original is not self.pending:
+            # DataParallel drops its copies of the layer after each call.
+            original.clamp_(min=self.pending.to(original.device))
+        return given
+
+    def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._is_eager(x):
+            return super()._start_among_ranks(x)
+        return self._observe(x, _observe.STORE_IF_STARTED)
+
+    def _is_eager(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():  # type: ignore[attr-defined]
+            return False
+        return type(x) in _PLAIN_TYPES and not x.is_meta
+
+    def _is_in_backward(self) -> bool:
+        return _observe.is_in_backward()
+
+    def _sample(self, x: Tensor) -> Tensor:
+        return x.detach().take(_spread(x.numel(), x.device))
+
+    def _ranks(self) -> int:
+        return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
     def _read_state(self) -> dict[str, Array]:
-        names = () if self._observer == "dynamic" else (*STORED, "pending")
-        return {name: getattr(self, name).numpy(force=True).copy() for name in names}
+        state = {} if self._observer == "dynamic" else self._state()
+        return {name: each.float().numpy(force=True).copy() for name, each in state.items()}
 
     def _write_state(self, state: dict[str, Array]) -> None:
+        self._has_started = False
         groups = len(state["count"])
         if groups != self._groups():
             self._allocate(self._state_shapes(groups))
-        for name, values in state.items():
-            tensor = getattr(self, name)
+        for name, tensor in self._state().items():
             with _inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(torch.from_numpy(values))
+                tensor.detach().copy_(torch.from_numpy(state[name]))
 
     def _drop_gradient(self) -> None:
         self.range.grad = None
 
     def _fold(self, extremes: Tensor) -> None:
-        _observe.fold(
-            extremes, self._observer, self.range, self.count, self.history, self.pending, self.share
-        )
+        _observe.fold(extremes, self._observer, *self._state().values())
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
-            raise _checks.wrong_type("x", "a torch tensor", x)
+            if isinstance(x, Proxy) and (path := x.tracer.path_of_module(self)):
+                return x.tracer.create_proxy("call_module", path, (x,), {})
+            raise _checks.wrong_type("x", "a torch tensor for fakequant's layer", x)
         if not x.is_floating_point():
             raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
         if not torch.compiler.is_compiling() and not self._has_run:
@@ -97,31 +162,42 @@ class FakeQuantize(Standalone, nn.Module):
         if was_meta:
             # to_empty leaves memory as it finds it.
             self._allocate(self._state_shapes(self._groups()))
-        elif self._observer != "dynamic":
+        elif self._observer != "dynamic" and not self.pending.is_meta:
             self.pending = keeping_dtype(self.pending)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        checkpoint.migrate_pickled(self)
+
+    def get_extra_state(self) -> Tensor:
+        device = "cpu" if self._observer == "dynamic" else self.count.device
+        return torch.tensor(checkpoint.header(self), device=device)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """For tools that load one entry at a time."""
+        if not state.is_meta:
+            header = {checkpoint.HEADER: state.float().numpy(force=True)}
+            checkpoint.restore(self, checkpoint.migrated(self, header))
+
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         state, prefix, *_, errors = arguments
-        stateful = self._observer != "dynamic"
-        if stateful and all(prefix + name in state for name in STORED):
-            saved, known = state[prefix + "count"].numel(), self._groups()
-            shapes = {name: tuple(state[prefix + name].shape) for name in STORED}
-            expected = self._state_shapes(saved if 0 in (saved, known) else known)
-            if any(shapes[name] != expected[name] for name in STORED):
-                # Reported here, since torch would load the parts that do fit.
-                errors.append(
-                    f"the observer {prefix.rstrip('.')} needs the shapes "
-                    f"{[expected[name] for name in STORED]}, got {list(shapes.values())}: its "
-                    "scheme, channels or window_size differ from the checkpoint's"
-                )
+        found = {
+            name: state[prefix + name] for name in checkpoint.ENTRIES if prefix + name in state
+        }
+        # Others have no values to check here, and torch loads them as they are.
+        if all(type(each) in _PLAIN_TYPES and not each.is_meta for each in found.values()):
+            arrays = {name: each.float().numpy(force=True) for name, each in found.items()}
+            try:
+                new = checkpoint.migrated(self, arrays)
+            except ValueError as error:
+                errors.append(f"cannot load the quantizer {prefix.rstrip('.')}: {error}")
                 return
-            if not known or not saved:
-                self._allocate(self._state_shapes(known or saved))
-            for name in STORED:
-                state[prefix + name] = (
-                    state[prefix + name] if saved else getattr(self, name)
-                ).float()
+            checkpoint.restore(self, new)
+            # Loaded once more below, which `assign=True` and the lists of keys rely on.
+            if new.state:
+                device = next(iter(found.values())).device
+                names = STORED if "history" in found else found.keys() & STORED
+                state.update({prefix + n: torch.tensor(new.state[n], device=device) for n in names})
+            state[prefix + checkpoint.HEADER] = torch.tensor(checkpoint.header(self), device="cpu")
         super()._load_from_state_dict(*arguments, **keywords)
-        if stateful:
-            self.pending = torch.full_like(self.range.detach(), NOTHING_PENDING)

@@ -2,13 +2,22 @@
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from .. import _core
 from .._adapters import Scales, scale_dtype
-from .._layers.quantizer import NOTHING_PENDING
+from .._layers.quantizer import NOTHING_PENDING, check_started
 from .._scheme import as_scheme
 from ._adapter import ADAPTER
 from ._memory import check_memory
+
+# The action of a compiled graph that cannot know beforehand whether a learned range has started.
+STORE_IF_STARTED = "store if started"
+_TRACKER = ModuleTracker()
+
+
+def is_in_backward() -> bool:
+    return bool(_TRACKER.is_bw)
 
 
 def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]:
@@ -33,6 +42,12 @@ def observe(
     share: Tensor,
 ) -> tuple[Tensor, Tensor]:
     check_memory("x", x)
+    if action == STORE_IF_STARTED:
+        check_started(history)
+        action = "store"
+    elif action == "store" and is_in_backward():
+        # A compiled graph that a checkpoint runs again. The state holds x already.
+        action = "evaluate"
     parsed = as_scheme(scheme)
     native = parsed._native
     first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
@@ -99,7 +114,7 @@ def observe_traced(
 ) -> tuple[Tensor, Tensor]:
     range, count, history, pending, share = state
     arguments = x.detach(), scheme, observer, action, range.detach(), count, history
-    if action == "store":
+    if action in ("store", STORE_IF_STARTED):
         first, zero_point = _store_operator(*arguments, pending, share)
         return first, zero_point
     first, zero_point, extremes = _peek_operator(*arguments, share)

@@ -41,9 +41,12 @@ class Torch:
     def narrow(self, layer):
         return layer.to(torch.bfloat16)
 
+    def load(self, target, state):
+        target.load_state_dict(state, strict=True)
+
     def reload(self, source, target, path):
         torch.save(source.state_dict(), path)
-        target.load_state_dict(torch.load(path), strict=True)
+        self.load(target, torch.load(path))
 
 
 class Paddle:
@@ -77,9 +80,12 @@ class Paddle:
     def narrow(self, layer):
         return layer.to(dtype="bfloat16")
 
+    def load(self, target, state):
+        assert target.set_state_dict(state) == ([], [])
+
     def reload(self, source, target, path):
         paddle.save(source.state_dict(), str(path))
-        assert target.set_state_dict(paddle.load(str(path))) == ([], [])
+        self.load(target, paddle.load(str(path)))
 
 
 TORCH, PADDLE = Torch(), Paddle()
@@ -103,7 +109,9 @@ each_traced_case = pytest.mark.parametrize(
 
 
 def state_of(f, layer):
-    return {name: f.array(value).tolist() for name, value in layer.state_dict().items()}
+    """Apart from the switches."""
+    entries = layer.state_dict().items()
+    return {name: f.array(each).tolist() for name, each in entries if "_extra_state" not in name}
 
 
 def gradients_of(f, model):

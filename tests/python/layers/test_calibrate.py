@@ -50,7 +50,7 @@ def outliers(key):
     "scheme",
     [
         "int4:arithmetic=divide",
-        "uint4",
+        "uint4:symmetric=true",
         "float8_e4m3fn:axis=1,arithmetic=divide",
         "uint4:axis=0,symmetric=false",
         "int4:block=4",
@@ -63,7 +63,7 @@ def test_abs_max_is_that_of_all_the_batches(f, scheme, observer):
     calibrated(f, layer, *batches).eval()
     # One tensor with the batches' extremes, whose own scales the reference computes.
     high, low = batches.max(0), batches.min(0)
-    if "symmetric" in scheme:
+    if "symmetric=false" in scheme:
         found = reference.simulate(np.hstack([high, low]), scheme)
     else:
         found = reference.simulate(high if "uint" in scheme else np.maximum(high, -low), scheme)
@@ -87,7 +87,7 @@ def test_percentile_against_numpy(f):
     [
         ("int4:axis=1,arithmetic=divide", "mse"),
         ("int8:arithmetic=divide", "kl"),
-        ("uint4", "kl"),
+        ("uint4:symmetric=true", "kl"),
         ("uint4:axis=1,symmetric=false", "mse"),
         ("int8:symmetric=false", "percentile"),
         ("nvfp4", "percentile"),
@@ -187,14 +187,13 @@ def test_weights_have_their_own_method(f):
 
 
 @each_framework
-def test_a_method_that_applies_to_no_layer_warns(f):
-    model = f.q.prepare(network(f), "int4", "int8")
-    with pytest.warns(UserWarning, match="weight_method='mse' had no effect.*weight_observer"):
+def test_a_method_that_applies_to_no_layer_is_refused(f):
+    model = f.q.prepare(network(f), None, "int8")
+    with pytest.raises(ValueError, match="weight_method='mse' applies to no layer"):
         f.q.calibrate(model, [images(f)], weight_method="mse", progress=False)
     model = f.q.prepare(network(f), "int4", weight_observer="learned")
-    with pytest.warns(UserWarning, match="^method='mse' had no effect.*weight_method") as caught:
+    with pytest.raises(ValueError, match=r"^method='mse' applies to no layer.*weight_method"):
         f.q.calibrate(model, [images(f)], "mse", progress=False)
-    assert caught[0].filename == __file__
 
 
 @each_framework

@@ -58,7 +58,9 @@ def test_nvfp4_tracks_its_tensor_scale(f):
 
 @each_observer
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("scheme", ["int4:axis=0", "uint8", "int4:symmetric=false", "mxfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["int4:axis=0", "uint8:symmetric=true", "int4:symmetric=false", "mxfp4"]
+)
 def test_evaluation_before_any_data_computes_the_range(f, observer, scheme, dtype):
     layer, x = f.q.FakeQuantize(scheme, observer), f.tensor(normal(3, 40), dtype=dtype)
     layer.eval()
@@ -124,10 +126,39 @@ def test_a_learned_range_starts_from_data_and_stays_positive(f):
     for x in [0, 2], [3, 5], [9, 9]:
         layer(f.tensor(x))
     assert f.array(layer.range).tolist() == [3, 2]
-    f.assign(layer.range, [-1, 2])
-    y = f.array(layer(f.tensor([1, 2])))
-    assert 0 < y[0] < 1e-6 and y[1] == 2
-    assert (f.array(layer.range) > 0).all()
+    # A step past 0 goes back to the start, and one near 0 keeps 1/128 of it.
+    f.assign(layer.range, [-1, 1e-9])
+    for mode in layer.eval, layer.train:
+        mode()
+        assert f.array(layer(f.tensor([9, 9]))) == pytest.approx([3, 2 / 128])
+    assert f.array(layer.range).tolist() == [3, 2 / 128]
+
+
+@each_observer
+def test_a_channel_of_zeros_evaluates_with_a_fixed_range(f, observer):
+    layer = f.q.FakeQuantize("int8:axis=0", observer)
+    layer(f.tensor([0, 2]))
+    layer.eval()
+    assert f.array(layer(f.tensor([5, 5]))) == pytest.approx([0, 2])
+
+
+@pytest.mark.parametrize("observer", ["dynamic", "moving_average"])
+def test_an_unsigned_format_keeps_negative_values_unless_it_is_said_to_be_symmetric(f, observer):
+    x = normal(50)
+    both_ends = fq.fake_quantize(x, "uint8:symmetric=false")
+    said = fq.Scheme("uint8", symmetric=True)
+    for scheme, expected in [
+        ("uint8", both_ends),
+        (fq.Scheme("uint8"), both_ends),
+        *((each, fq.fake_quantize(x, "uint8")) for each in (said, copy.deepcopy(said))),
+        ("UINT8: Symmetric=True", fq.fake_quantize(x, "uint8")),
+    ]:
+        assert_same_bits(f.array(f.q.FakeQuantize(scheme, observer)(f.tensor(x))), expected)
+
+
+def test_state_past_the_limit_is_refused_before_it_is_made(f):
+    with pytest.raises(ValueError, match=r"4\.9 GiB for 131072 ranges.*smaller window_size"):
+        f.q.FakeQuantize("int4:block=2", "window")(f.tensor(np.ones((512, 512))))
 
 
 @pytest.mark.parametrize(("switch", "value"), [("frozen", True), ("enabled", False)])

@@ -73,7 +73,7 @@ def test_defaults_depend_on_the_role():
         "int8_narrow",
         "float4_e2m1fn",
         "int8:arithmetic=reciprocal",
-        "uint8",
+        "uint8:symmetric=true",
         "uint4:symmetric=false",
         "int4:block=8",
         "mxfp4",
@@ -228,22 +228,16 @@ def test_rewinding_to_before_any_data(observer, static):
     assert_same(fqp.convert(model)(images()), fqp.convert(twin)(images()))
 
 
-@pytest.mark.parametrize(
-    ("scheme", "window_size", "first"),
-    [("int8", 3, [9]), ("int8:axis=0", 3, None), ("int8:axis=0", 2, [9, 9, 9])],
-)
-def test_state_that_does_not_fit_is_skipped_whole(scheme, window_size, first):
-    source, layer = (build(scheme, "window", window_size=size) for size in (2, window_size))
-    for _ in range(2):
-        source(tensor([1, 2]))
-    if first:
-        layer(tensor(first))
+def test_state_for_other_channels_is_skipped_whole():
+    source, layer = build("int8:axis=0"), build("int8:axis=0")
+    source(tensor([1, 2]))
+    source.frozen = True
+    layer(tensor([9, 9, 9]))
     before = state_of(layer)
-    del before["role"]
-    with pytest.warns(UserWarning, match="Skip loading"):
+    with pytest.warns(UserWarning, match="Skip loading.*it has 3 ranges, and the checkpoint has 2"):
         missing, _ = layer.set_state_dict(source.state_dict())
     assert sorted(missing) == sorted(before)
-    assert state_of(layer).items() >= before.items()
+    assert state_of(layer) == before
 
 
 def test_a_state_dict_without_hooks_holds_tensors():

@@ -1,0 +1,177 @@
+"""A quantizer's entries in a checkpoint, and every migration of them.
+
+Version 1 is `range`, `count` and `history`. Version 2 adds `share` and the header.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _core
+from .._files import Array
+from .quantizer import STORED, Quantizer
+from .ranges import blank_state, ranges_of, state_from
+from .settings import Settings
+
+VERSION = 2
+# Under this name PyTorch's tools expect an entry that is no parameter or buffer.
+HEADER = "_extra_state"
+ENTRIES = (*STORED, HEADER)
+# A header holds an index into these, so new ones go last.
+_OBSERVERS = ("dynamic", *_core.OBSERVERS)
+# What version 1 evaluated a learned range of 0 or less with.
+_LEAST_IN_VERSION_1 = 2.0**-23
+
+
+class _Header(NamedTuple):
+    """Stored as floats, which survive the tools that average or cast a whole checkpoint."""
+
+    version: int
+    observer: int
+    symmetric: int
+    enabled: int
+    frozen: int
+    held: int
+
+
+class Migrated(NamedTuple):
+    """What a quantizer is to become."""
+
+    settings: Settings
+    enabled: bool
+    frozen: bool
+    held: bool
+    # In its own layout, with `pending`. Empty if it keeps none, or the checkpoint has none.
+    state: dict[str, Array]
+
+
+def header(quantizer: Quantizer) -> Array:
+    layout = _OBSERVERS.index(quantizer._observer), quantizer._settings.scheme.symmetric
+    switches = quantizer._enabled, quantizer._frozen, quantizer._held
+    return np.array(_Header(VERSION, *layout, *switches), np.float32)
+
+
+def saved(quantizer: Quantizer) -> dict[str, Array]:
+    state = quantizer._read_state()
+    return {name: state[name] for name in STORED if name in state} | {HEADER: header(quantizer)}
+
+
+def _read_header(values: Array) -> _Header:
+    numbers = [round(each) for each in np.ravel(values).tolist() if abs(each) < 2**24]
+    if numbers and numbers[0] > VERSION:
+        raise ValueError(
+            f"its state has version {numbers[0]}, and this fakequant reads up to version "
+            f"{VERSION}. A newer checkpoint needs a newer fakequant."
+        )
+    if len(numbers) != len(_Header._fields) or not 0 <= numbers[1] < len(_OBSERVERS):
+        raise ValueError(f"its {HEADER} is damaged: {values}")
+    return _Header(*numbers)
+
+
+def _check(state: dict[str, Array], symmetric: bool, observer: str) -> None:
+    groups = (state["count"].size,)
+    extremes = groups if symmetric else (2, *groups)
+    rows = max(len(np.atleast_1d(state["history"])), 1)
+    shapes = {"range": extremes, "count": groups, "history": (rows, *extremes), "share": groups}
+    for name, values in state.items():
+        if values.shape != shapes[name]:
+            raise ValueError(
+                f"its {name} must have shape {shapes[name]}, got {values.shape}: the checkpoint "
+                "is of another scheme"
+            )
+        # An optimizer may have put anything in a learned range, and the observer allows for it.
+        is_free = name == "range" and observer == "learned"
+        if not is_free and not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError(f"its {name} is negative or not finite")
+
+
+def _from_version_1(state: dict[str, Array], observer: str) -> dict[str, Array]:
+    seen = state["count"] > 0
+    if observer != "learned":
+        return state | {"share": seen.astype(np.float32)}
+    start = np.fmin(np.fmax(state["range"], 0), np.finfo(np.float32).max)
+    np.atleast_2d(start)[0, seen & ~np.atleast_2d(start).any(0)] = _LEAST_IN_VERSION_1
+    return state | {"history": start[None], "share": seen.astype(np.float32)}
+
+
+def for_each_group(quantizer: Quantizer, values: Array) -> Array:
+    """In version 1, the groups of a transposed convolution shared their `out` ranges."""
+    plan = getattr(quantizer, "_plan", None)
+    groups = plan.transposed_groups if plan and quantizer._settings.scheme.block is None else None
+    is_shared = groups and values.ndim and groups * values.shape[-1] == quantizer._groups()
+    return np.tile(values, groups or 1) if is_shared else values
+
+
+def _migrated_state(
+    quantizer: Quantizer, state: dict[str, Array], settings: Settings, source: str, observer: str
+) -> dict[str, Array]:
+    """`source` is the observer that wrote the state, and `observer` the one that gets it."""
+    _check(state, settings.scheme.symmetric, source)
+    if "share" not in state:
+        state = _from_version_1(state, source)
+    known = 0 if quantizer._observer == "dynamic" else quantizer._groups()
+    if known:
+        state = {name: for_each_group(quantizer, values) for name, values in state.items()}
+    groups = len(state["count"])
+    if not groups:
+        # The size stays, since a graph that is already built relies on it.
+        return blank_state(settings, observer, known)
+    if known not in (0, groups):
+        raise ValueError(f"it has {known} ranges, and the checkpoint has {groups}")
+    blank = blank_state(settings, observer, groups)
+    if source == observer and state["history"].shape == blank["history"].shape:
+        return blank | state
+    return state_from(settings, observer, ranges_of(source, state))
+
+
+def migrated(
+    quantizer: Quantizer, entries: Mapping[str, Array], symmetric: bool | None = None
+) -> Migrated:
+    """Takes those of ENTRIES that a checkpoint of any version has, and changes nothing.
+
+    `symmetric` is for a file that names its schemes. Version 1 leaves the switches as they are.
+
+    Raises:
+        ValueError: They are damaged, or do not fit.
+    """
+    state = {name: np.array(entries[name], np.float32) for name in STORED if name in entries}
+    switches = quantizer._enabled, quantizer._frozen, quantizer._held and not state
+    source = None
+    if HEADER in entries:
+        found = _read_header(entries[HEADER])
+        source, symmetric = _OBSERVERS[found.observer], bool(found.symmetric)
+        switches = bool(found.enabled), bool(found.frozen), bool(found.held)
+    elif symmetric is None and "range" in state:
+        symmetric = state["range"].ndim == 1
+    settings = quantizer._settings
+    settings = settings if symmetric is None else settings.with_symmetry(symmetric)
+    observer = quantizer._observer_if(switches[2])
+    if observer == "dynamic" or not state:
+        return Migrated(settings, *switches, {})
+    if not {"range", "count", "history"} <= state.keys():
+        # A checkpoint in shards is loaded a part at a time.
+        own = saved(quantizer)
+        if quantizer._observer == "dynamic":
+            raise ValueError(f"the checkpoint has only its {' and '.join(state)}")
+        state = {name: own[name] for name in STORED} | state
+    if source in (None, "dynamic"):
+        source = observer
+    return Migrated(
+        settings, *switches, _migrated_state(quantizer, state, settings, source or "", observer)
+    )
+
+
+def restore(quantizer: Quantizer, new: Migrated) -> None:
+    if new.settings != quantizer._settings:
+        quantizer._outdate()
+        quantizer._replan(new.settings)
+    quantizer._switch(new.enabled, new.frozen, new.held)
+    if new.state:
+        quantizer._write_state(new.state)
+
+
+def migrate_pickled(quantizer: Quantizer) -> None:
+    """For a model that was saved whole. Its tensors may have no values yet."""
+    if quantizer._observer != "dynamic" and not hasattr(quantizer, "share"):
+        quantizer.register_buffer("share", quantizer.count.new_ones(quantizer.count.shape))  # type: ignore[attr-defined]

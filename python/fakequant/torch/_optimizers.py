@@ -1,0 +1,21 @@
+"""PyTorch's optimizers, as the watches on training need to know them."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+
+class _Torch:
+    base: type = Optimizer
+
+    def parameters(self, optimizer: Any) -> list[Tensor]:
+        groups = getattr(optimizer, "param_groups", [])
+        return [each for group in groups for each in group["params"]]
+
+    def is_trained(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad and not (is_lazy(parameter) or parameter.is_inference())
+
+
+OPTIMIZERS = _Torch()
