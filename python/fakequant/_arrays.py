@@ -22,9 +22,9 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def dtype_name(tensor: Tensor) -> str:
-    if isinstance(tensor, np.ndarray | np.generic):
-        return str(tensor.dtype.name)
-    return str(tensor.dtype).rpartition(".")[2].lower()
+    # torch's dtypes have no name, and Paddle's uint16 prints as bfloat16.
+    name = getattr(tensor.dtype, "name", None) or str(tensor.dtype)
+    return name.rpartition(".")[2].lower()
 
 
 def _is(value: object, module: str, name: str) -> bool:
