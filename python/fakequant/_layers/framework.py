@@ -6,10 +6,15 @@ from typing import Any, Protocol
 
 from .quantizer import Quantizer
 from .settings import Geometry, Settings, Site
+from .watch import Optimizers
+
+Named = list[tuple[str, Any]]
 
 
 class Framework(Protocol):
-    def named_layers(self, model: Any) -> list[tuple[str, Any]]:
+    optimizers: Optimizers
+
+    def named_layers(self, model: Any) -> Named:
         """The model and all its sublayers, each under every name that it has."""
 
     def own_parameters(self, layer: Any) -> Iterable[str]: ...
@@ -20,14 +25,44 @@ class Framework(Protocol):
     def geometry(self, layer: Any) -> Geometry:
         """Of a layer that has a stock class."""
 
+    def obstacle(self, layer: Any) -> str | None:
+        """Why a layer stays in float, if for a reason that only this framework has."""
+
+    def rounding(self, layer: Any) -> str | None:
+        """Describes a layer that rounds its input but is no `Quantizer`."""
+
     def bypassed(self, parent: Any) -> Iterable[Any]:
         """The sublayers whose weights `parent` is known to use without calling them."""
 
     def is_callable(self, layer: Any) -> bool:
-        """False for a container that has no forward."""
+        """Whether calling the layer runs its hooks. A container may have no forward."""
+
+    def is_compiled(self, layer: Any) -> bool:
+        """Whether calling the layer runs its quantizers without their noticing."""
+
+    def inner_forward(self, layer: Any) -> Any:
+        """What the layer's `forward` calls, inside the wrappers that `set_class` can reach into."""
+
+    def own_class(self, layer: Any) -> type:
+        """Its class, apart from any that the framework has derived from that."""
+
+    def set_class(self, layer: Any, own: type) -> None:
+        """Replaces `own_class`, and `inner_forward` if that came from it."""
+
+    def output_mixins(self, layer: Any) -> tuple[type, ...]:
+        """What the class of a layer derives from when its output is rounded."""
+
+    def before_change(self, named: Named, new: list[Quantizer]) -> None:
+        """Makes graphs and wrappers follow `prepare` or `unprepare`, or raises ValueError."""
+
+    def onload(self, named: Named) -> None:
+        """Brings back the state of quantizers that were offloaded with the weights."""
+
+    def watch_first_run(self, model: Any) -> None:
+        """Has `note_run` called after the model's next eager call. `open_shortcuts` undoes it."""
 
     def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
-        """A new one, on the device of the first of these layers that has a parameter."""
+        """A new one, where the first of these layers that has a parameter runs."""
 
     def attach_output(self, layer: Any, quantizer: Quantizer) -> None:
         """Fills OUTPUT_SLOT, and hooks `quantize_output`."""
@@ -59,3 +94,9 @@ class Framework(Protocol):
 
     def gather(self, value: Any, process_group: Any) -> list[Any]:
         """What every rank passed, in their order."""
+
+
+def inside(named: Named, parents: Iterable[str]) -> Named:
+    """The layers of these names, and all those within them."""
+    prefixes = tuple(f"{name}." if name else "" for name in parents)
+    return [(name, layer) for name, layer in named if f"{name}.".startswith(prefixes)]

@@ -1,6 +1,7 @@
 """Chooses the layers of a model to quantize, changes them, and changes them back."""
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Generic, TypeVar
@@ -11,15 +12,15 @@ from .._scheme import SchemeLike, as_scheme
 from . import calibration_file
 from .batches import Forward, run_batches
 from .calibrate import Calibration
-from .framework import Framework
-from .prepared import OUTPUT_SLOT, SLOTS, Prepared, prepared_class
+from .framework import Framework, Named, inside
+from .prepared import OUTPUT_SLOT, SLOTS, Derived, Prepared, prepared_class
 from .quantizer import Quantizer, set_switch
 from .settings import Settings, Site
 from .summary import Summary, obstacles, summarize
+from .watch import watch_learned
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
-_Named = list[tuple[str, Any]]
 
 
 def _patterns(argument: str, value: object) -> list[str]:
@@ -30,15 +31,27 @@ def _patterns(argument: str, value: object) -> list[str]:
     return [_checks.text(f"each pattern of {argument}", each) for each in value]
 
 
-def _matches(argument: str, pattern: str, named: _Named, *, below: bool) -> _Named:
+def _matches(argument: str, pattern: str, named: Named, *, below: bool) -> Named:
     """The layers that a pattern names and, if `below`, all those inside them."""
     hits = [name for name, _ in named if fnmatchcase(name, pattern.strip())]
     if not hits:
         near = difflib.get_close_matches(pattern, [name for name, _ in named])
         advice = f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise ValueError(f"{argument} pattern {pattern!r} matches no layer's name{advice}")
-    prefixes = tuple(hit + "." if hit else "" for hit in hits) if below else ()
-    return [(name, layer) for name, layer in named if name in hits or name.startswith(prefixes)]
+    return inside(named, hits) if below else [each for each in named if each[0] in hits]
+
+
+def _ancestors(name: str, layers: Mapping[str, Any]) -> list[Any]:
+    """The nearest first."""
+    parts = name.split(".") if name else []
+    paths = (".".join(parts[:length]) for length in reversed(range(len(parts))))
+    return [layers[path] for path in paths if path in layers]
+
+
+def _output_owners(named: Named) -> Named:
+    # By name, since a compiler's wrapper shows the attributes of the layer inside it.
+    layers, paths = dict(named), (name.rpartition(".") for name, _ in named)
+    return [(parent, layers[parent]) for parent, _, last in paths if last == OUTPUT_SLOT]
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Settings]:
@@ -56,7 +69,7 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Settings]:
 
 
 def _overridden(
-    defaults: dict[str, Any], overrides: object, named: _Named, layers: dict[int, Any]
+    defaults: dict[str, Any], overrides: object, named: Named, layers: dict[int, Any]
 ) -> dict[int, dict[str, Any]]:
     """The options of each of `layers`, by its id."""
     if not isinstance(overrides, Mapping):
@@ -76,31 +89,43 @@ def _overridden(
     return options
 
 
+def _may_go_around(layer: Any) -> bool:
+    """Whether the layer is of a kind that we do not know to call its sublayers."""
+    owner = next(each for each in type(layer).__mro__ if "forward" in vars(each))
+    return owner.__module__.partition(".")[0] not in ("torch", "paddle", "fakequant")
+
+
 class Models(Generic[_Layer]):
     """The public functions on models, for one framework."""
 
     def __init__(self, framework: Framework, layer_type: type[_Layer]) -> None:
         self._framework, self._layer_type = framework, layer_type
 
-    def named_layers(self, model: object) -> _Named:
+    def named_layers(self, model: object) -> Named:
         if not isinstance(model, self._layer_type):
             raise _checks.wrong_type("model", f"a {self._layer_type.__name__}", model)
         return self._framework.named_layers(model)
 
-    def stored_layers(self, model: object) -> _Named:
+    def stored_layers(self, model: object) -> Named:
         """Under the names that files use, which do not depend on a wrapper."""
-        return self.named_layers(self._framework.unwrapped(model))
+        named = self.named_layers(self._framework.unwrapped(model))
+        self._framework.onload(named)
+        return named
 
     def _build(
-        self, name: str, layer: Any, role: str, settings: Settings, parents: Iterable[Any] = ()
+        self, name: str, layer: Any, role: str, settings: Settings, layers: Mapping[str, Any]
     ) -> Quantizer:
         framework, owner = self._framework, type(layer).__name__
         try:
             geometry = framework.geometry(layer) if framework.stock_class(layer) else None
             site = geometry.site(role, owner) if geometry else Site(role, owner)
-            quantizer = framework.quantizer(settings, site, [layer, *parents])
+            quantizer = framework.quantizer(settings, site, [layer, *_ancestors(name, layers)])
             if role == "weight":
-                shape = quantizer._viewed(layer.weight.detach()).shape
+                # Only the shape, since a lazy or offloaded weight has no values.
+                shape = list(layer.weight.shape)
+                if (groups := quantizer._plan.transposed_groups) is not None:
+                    rows = groups * shape[1] if groups else shape[0]
+                    shape = [rows, math.prod(shape) // rows]
                 # Refuses an axis or a tile that the weight lacks, now and not in the first step.
                 as_scheme(quantizer._plan.scheme)._native.scale_shape(shape)
                 quantizer._fit(shape)
@@ -112,23 +137,24 @@ class Models(Generic[_Layer]):
         return quantizer
 
     def _output_quantizers(
-        self, outputs: object, defaults: dict[str, Any], named: _Named
+        self, outputs: object, defaults: dict[str, Any], named: Named
     ) -> list[tuple[Any, Quantizer]]:
         framework = self._framework
         bypassed = {id(child) for _, parent in named for child in framework.bypassed(parent)}
-        chosen = {}
+        chosen, layers = {}, dict(named)
         for pattern in _patterns("outputs", outputs):
             scheme = outputs[pattern] if isinstance(outputs, Mapping) else defaults["activation"]
             if scheme is None:
                 raise ValueError(f"outputs pattern {pattern!r} needs a scheme, or activation= one")
             settings = _settings({**defaults, "activation": scheme})["input"]
-            for name, layer in _matches("outputs", pattern, named, below=False):
+            for name, wrapper in _matches("outputs", pattern, named, below=False):
+                layer = framework.unwrapped(wrapper)
                 if id(layer) in bypassed or not framework.is_callable(layer):
                     raise ValueError(
-                        f"outputs pattern {pattern!r} names {name}, which is not called"
+                        f"outputs pattern {pattern!r} names {name or 'the model'}, which is not "
+                        "called from Python"
                     )
-                parents = [each for at, each in named[::-1] if not at or name.startswith(at + ".")]
-                chosen[id(layer)] = layer, self._build(name, layer, "output", settings, parents)
+                chosen[id(layer)] = layer, self._build(name, layer, "output", settings, layers)
         return list(chosen.values())
 
     def prepare(
@@ -157,9 +183,10 @@ class Models(Generic[_Layer]):
         or by the scheme that a dict gives. After an error the model is unchanged.
         """
         named = self.named_layers(model)
-        for name, layer in named:
-            if isinstance(layer, Prepared) or hasattr(layer, OUTPUT_SLOT):
-                raise ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
+        framework, by_name = self._framework, dict(named)
+        prepared = [each for each in named if isinstance(each[1], Prepared)]
+        for name, _ in prepared + _output_owners(named):
+            raise ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
         defaults = {
             "weight": weight,
             "activation": activation,
@@ -170,7 +197,8 @@ class Models(Generic[_Layer]):
             "estimator": estimator,
         }
         _settings(defaults)
-        left = set(obstacles(self._framework, named))
+        reasons = obstacles(framework, named)
+        left = set(reasons)
         for pattern in _patterns("exclude", exclude):
             left.update(id(layer) for _, layer in _matches("exclude", pattern, named, below=True))
         layers = {id(layer): (name, layer) for name, layer in named if id(layer) not in left}
@@ -180,41 +208,65 @@ class Models(Generic[_Layer]):
         for key, options in overridden.items():
             name, layer = layers[key]
             roles = _settings(options).items()
-            if roles:
-                changes.append((layer, {r: self._build(name, layer, r, each) for r, each in roles}))
+            built = {role: self._build(name, layer, role, each, by_name) for role, each in roles}
+            if built:
+                changes.append((layer, built))
         output_quantizers = self._output_quantizers(outputs, defaults, named)
         if not changes and not output_quantizers:
+            causes = [
+                f"; {name or 'the model'} is left: {reasons[id(layer)]}"
+                for name, layer in named
+                if id(layer) in reasons
+                and (framework.stock_class(layer) or framework.obstacle(layer))
+            ]
             raise ValueError(
                 "nothing to quantize: prepare needs a scheme, and a linear or convolution layer "
-                "that is not excluded"
+                f"that is not excluded{''.join(causes[:1])}"
             )
+        new = [each for _, built in changes for each in built.values()]
+        new += [each for _, each in output_quantizers]
+        framework.before_change(named, new)
+        parameters = list(named[0][1].parameters())
 
-        for layer, quantizers in changes:
-            for role, slot in SLOTS.items():
-                setattr(layer, slot, quantizers.get(role))
-            layer.__class__ = prepared_class(layer.__class__)
+        mixins = {id(layer): framework.output_mixins(layer) for layer, _ in output_quantizers}
         for layer, quantizer in output_quantizers:
-            self._framework.attach_output(layer, quantizer)
-        self._framework.close_shortcuts(model)
+            framework.attach_output(layer, quantizer)
+        for layer, built in changes:
+            mixins[id(layer)] = (Prepared, *mixins.get(id(layer), ()))
+            for role, slot in SLOTS.items():
+                setattr(layer, slot, built.get(role))
+        for layer in by_name.values():
+            if bases := mixins.pop(id(layer), ()):
+                framework.set_class(layer, prepared_class(framework.own_class(layer), bases))
+        framework.close_shortcuts(model)
+        if any(map(_may_go_around, by_name.values())):
+            framework.watch_first_run(framework.unwrapped(model))
+        added = {name: each for name, each in self.named_layers(model) if name not in by_name}
+        watch_learned(
+            {name: each for name, each in added.items() if isinstance(each, Quantizer)},
+            parameters,
+            framework.optimizers,
+        )
         return model
 
     def unprepare(self, model: _Model) -> _Model:
         """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""
-        named = self.named_layers(model)
-        for name, layer in named:
-            if isinstance(layer, Prepared) and "_plain" not in vars(type(layer)):
+        framework, named = self._framework, self.named_layers(model)
+        derived = {id(layer): (name, layer) for name, layer in named if isinstance(layer, Derived)}
+        for name, layer in derived.values():
+            if "_plain" not in vars(framework.own_class(layer)):
                 raise ValueError(
                     f"{name or 'the model'} became a {type(layer).__name__} after prepare; "
                     "undo that first"
                 )
-        for _, layer in named:
-            if isinstance(layer, Prepared):
-                layer.__class__ = layer._plain
-                for slot in SLOTS.values():
-                    delattr(layer, slot)
-            if hasattr(layer, OUTPUT_SLOT):
-                self._framework.detach_output(layer)
-        self._framework.open_shortcuts(model)
+        framework.before_change(named, [])
+        for layer in {id(layer): layer for _, layer in _output_owners(named)}.values():
+            framework.detach_output(layer)
+        for _, layer in derived.values():
+            for slot in SLOTS.values() if isinstance(layer, Prepared) else ():
+                delattr(layer, slot)
+            framework.set_class(layer, layer._plain)
+        framework.open_shortcuts(model)
         return model
 
     def summary(self, model: _Layer) -> Summary:
@@ -257,6 +309,7 @@ class Models(Generic[_Layer]):
             process_group: If given, its ranks pool their batches and get the same ranges.
         """
         framework = self._framework
+        framework.onload(self.named_layers(model))
         Calibration(self.named_layers(model), method, weight_method, percentile).run(
             lambda: run_batches(
                 framework, model, batches, forward=forward, progress=progress, title="Calibrating"

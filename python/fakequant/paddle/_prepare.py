@@ -4,21 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.jit.dy2static.program_translator import ProgramTranslator
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddle.incubate.nn import FusedLinear
+from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
+from paddle.jit.marker import force_dynamic
+from paddle.jit.pir_translated_layer import PirTranslatedLayer
+from paddle.nn.quant import quant_layers
+from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter
+from paddle.quantization import BaseObserver, BaseQuanter
 
+from .._layers.framework import Named
 from .._layers.prepare import Models
 from .._layers.prepared import OUTPUT_SLOT, quantize_output
 from .._layers.quantizer import Quantizer
+from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
+from .._layers.summary import note_run
+from .._layers.watch import Optimizers
+from ._graphs import outdate_layers
 from ._layers import FakeQuantize
+from ._optimizers import OPTIMIZERS
+from ._stock import Dequantize, QuantizeDequantize
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_STOCK = (nn.Linear, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
+_PARALLEL = (ColumnParallelLinear, RowParallelLinear)
+_LINEAR = (nn.Linear, paddle.compat.nn.Linear, FusedLinear, *_PARALLEL)
+_STOCK = (*_LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
+_PADDLES_QUANTERS = (
+    BaseQuanter,
+    LinearQuanterDequanter,
+    quant_layers.FakeQuantAbsMax,
+    quant_layers.FakeQuantChannelWiseAbsMax,
+    quant_layers.FakeQuantMovingAverageAbsMax,
+)
 
 
 class QuantizedOutput(nn.Layer):
@@ -33,8 +58,36 @@ class QuantizedOutput(nn.Layer):
         return x
 
 
+class _SameItems(SameItems):
+    _sub_layers: dict[str, Any]
+
+    def _sublayers(self) -> dict[str, Any]:
+        return self._sub_layers
+
+    def _slice(self, items: Named) -> Any:
+        # Paddle numbers the items of a slice anew.
+        return self._plain(*[each for _, each in items])
+
+
+@force_dynamic
+def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> None:
+    note_run(model.sublayers())
+    hooks = model._forward_post_hooks
+    # Paddle is looping over the hooks, which only the removal of the last leaves intact.
+    if next(reversed(hooks.values()), None) is _note_first_run:
+        hooks.popitem()
+
+
+def _remove_hook(layer: nn.Layer, hook: Any) -> None:
+    hooks = layer._forward_post_hooks
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
+
+
 class _Paddle:
-    def named_layers(self, model: nn.Layer) -> list[tuple[str, Any]]:
+    optimizers: Optimizers = OPTIMIZERS
+
+    def named_layers(self, model: nn.Layer) -> Named:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))
 
     def own_parameters(self, layer: nn.Layer) -> Iterable[str]:
@@ -46,8 +99,12 @@ class _Paddle:
         return next((each for each in _STOCK if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
-        if isinstance(layer, nn.Linear):
-            return Geometry(-1, layer.weight.shape[0], layer.weight.shape[1], out_first=False)
+        if isinstance(layer, _LINEAR):
+            out_first = isinstance(layer, paddle.compat.nn.Linear) or (
+                isinstance(layer, FusedLinear) and bool(layer.transpose_weight)
+            )
+            inputs, outputs = layer.weight.shape[:: -1 if out_first else 1]
+            return Geometry(-1, inputs, outputs, out_first)
         return Geometry(
             -1 if layer._data_format.endswith("C") else 1,
             layer._in_channels,
@@ -56,16 +113,75 @@ class _Paddle:
             groups=layer._groups,
         )
 
+    def obstacle(self, layer: Any) -> str | None:
+        if getattr(layer, "skip_quant", False) is True:
+            return "it has skip_quant=True"
+        if isinstance(layer, _PARALLEL) and layer.is_mp:
+            return "it is split across ranks, whose parts would get different scales"
+        if isinstance(layer, PirTranslatedLayer):
+            return "it is a loaded static program; prepare the model that it was made from"
+        if isinstance(layer, ConvertibleQuantedLayer):
+            return "paddle.quantization has taken it over, and no quanter rounds its weight"
+        return None
+
+    def rounding(self, layer: Any) -> str | None:
+        if isinstance(layer, Dequantize | QuantizeDequantize):
+            return "converted"
+        rounds = isinstance(layer, _PADDLES_QUANTERS) and not isinstance(layer, BaseObserver)
+        return f"Paddle's {type(layer).__name__}" if rounds else None
+
     def bypassed(self, parent: nn.Layer) -> Iterable[Any]:
         return []
 
     def is_callable(self, layer: nn.Layer) -> bool:
         return type(layer).forward is not nn.Layer.forward
 
+    def is_compiled(self, layer: nn.Layer) -> bool:
+        """A quantizer runs when it is traced."""
+        return False
+
+    def inner_forward(self, layer: nn.Layer) -> Any:
+        forward = layer.forward
+        return forward.dygraph_function if isinstance(forward, StaticFunction) else forward
+
+    def own_class(self, layer: nn.Layer) -> type:
+        return type(layer)
+
+    def set_class(self, layer: Any, own: Any) -> None:
+        old, wrapper = type(layer), vars(layer).get("forward")
+        follows = self.inner_forward(layer) == MethodType(old.forward, layer)
+        layer.__class__ = own
+        if wrapper is None or not follows or own.forward is old.forward:
+            return
+        # to_static leaves a bound method on the layers that it has looked at.
+        del layer.forward
+        if isinstance(wrapper, StaticFunction):
+            layer.forward = type(wrapper)(layer.forward, wrapper._input_spec, **wrapper._kwargs)
+
+    def output_mixins(self, layer: nn.Layer) -> tuple[type, ...]:
+        return (_SameItems,) if isinstance(layer, nn.Sequential) else ()
+
+    def before_change(self, named: Named, new: list[Quantizer]) -> None:
+        if any(each._observer == "learned" for each in new) and any(
+            isinstance(layer, paddle.DataParallel) for _, layer in named
+        ):
+            raise ValueError(
+                "DataParallel would not average the gradients of learned ranges that are added "
+                "now; call prepare before it"
+            )
+        outdate_layers(named)
+
+    def onload(self, named: Named) -> None:
+        """Nothing offloads Paddle's layers."""
+
+    def watch_first_run(self, model: nn.Layer) -> None:
+        model.register_forward_post_hook(_note_first_run)
+
     def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
         quantizer = FakeQuantize._at(site, settings)
         parameter = next((each for layer in beside for each in layer.parameters()), None)
-        if parameter is not None:
+        # A lazy parameter, and one of a static program, has no place yet.
+        if isinstance(parameter, EagerParamBase) and parameter._is_initialized():
             quantizer.to(parameter.place)
         return quantizer
 
@@ -75,15 +191,14 @@ class _Paddle:
 
     def detach_output(self, layer: nn.Layer) -> None:
         delattr(layer, OUTPUT_SLOT)
-        hooks = layer._forward_post_hooks
-        for key in [key for key, hook in hooks.items() if hook is quantize_output]:
-            del hooks[key]
+        _remove_hook(layer, quantize_output)
 
     def close_shortcuts(self, model: nn.Layer) -> None:
         """Paddle's layers have none."""
 
     def open_shortcuts(self, model: nn.Layer) -> None:
-        """Paddle's layers have none."""
+        for layer in model.sublayers(include_self=True):
+            _remove_hook(layer, _note_first_run)
 
     def unwrapped(self, model: Any) -> Any:
         return model._layers if isinstance(model, paddle.DataParallel) else model
@@ -110,7 +225,9 @@ class _Paddle:
         # Paddle's operators fetch a tensor from another device themselves.
         if not isinstance(value, np.ndarray):
             return value
-        weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+        layers = (each for _, each in self.named_layers(model) if not isinstance(each, Quantizer))
+        weights = (each for layer in layers for each in layer.parameters(include_sublayers=False))
+        weight = next((each for each in weights if each.is_floating_point()), None)
         tensor = paddle.to_tensor(value)
         return (
             tensor.astype(weight.dtype)

@@ -3,17 +3,25 @@
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from .._layers.framework import Named
 from .._layers.prepare import Models
-from .._layers.prepared import OUTPUT_SLOT, Prepared, quantize_output
+from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, quantize_output
 from .._layers.quantizer import Quantizer
+from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
+from .._layers.summary import note_run
+from .._layers.watch import Optimizers
+from . import _offload
 from ._layers import FakeQuantize
+from ._optimizers import OPTIMIZERS
 
 _STOCK = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -33,17 +41,32 @@ class QuantizedOutput(nn.Module):
         return x
 
 
+class _SameItems(SameItems):
+    _modules: dict[str, Any]
+
+    def _sublayers(self) -> dict[str, Any]:
+        return self._modules
+
+
 def _keep_slow_path(module: nn.Module, inputs: Any) -> None:
     """A TransformerEncoderLayer that has any hook calls its sublayers."""
 
 
+def _note_first_run(model: nn.Module, inputs: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        note_run(model.modules())
+        _remove_hook(model._forward_hooks, _note_first_run)
+
+
 def _remove_hook(hooks: dict[int, Any], hook: Any) -> None:
-    for key in [key for key, each in hooks.items() if each is hook]:
-        del hooks[key]
+    for key in [key for key, each in list(hooks.items()) if each is hook]:
+        hooks.pop(key, None)
 
 
 class _Torch:
-    def named_layers(self, model: nn.Module) -> list[tuple[str, Any]]:
+    optimizers: Optimizers = OPTIMIZERS
+
+    def named_layers(self, model: nn.Module) -> Named:
         return list(model.named_modules(remove_duplicate=False))
 
     def own_parameters(self, layer: nn.Module) -> Iterable[str]:
@@ -72,16 +95,75 @@ class _Torch:
             groups=convolution.groups,
         )
 
-    def bypassed(self, parent: nn.Module) -> Iterable[Any]:
+    def obstacle(self, layer: nn.Module) -> str | None:
+        if isinstance(layer, torch.jit.ScriptModule):
+            return "it is TorchScript; prepare the model that it was made from"
+        return None
+
+    def rounding(self, layer: nn.Module) -> str | None:
+        return None
+
+    def bypassed(self, parent: Any) -> Iterable[Any]:
+        # Older versions of torch lack the loss.
+        if isinstance(parent, getattr(nn, "LinearCrossEntropyLoss", ())):
+            return [parent.linear]
         return [parent.out_proj] if isinstance(parent, nn.MultiheadAttention) else []
 
     def is_callable(self, layer: nn.Module) -> bool:
-        return type(layer).forward is not nn.Module.forward
+        return not self.obstacle(layer) and type(layer).forward is not nn.Module.forward
+
+    def is_compiled(self, layer: nn.Module) -> bool:
+        return layer._compiled_call_impl is not None or any(
+            hasattr(each.get("forward"), "_torchdynamo_orig_callable")
+            for each in (vars(layer), *map(vars, type(layer).__mro__))
+        )
+
+    def inner_forward(self, layer: nn.Module) -> Any:
+        return getattr(layer, _offload.forward_name(layer))
+
+    def own_class(self, layer: nn.Module) -> type:
+        return parametrize.type_before_parametrizations(layer)
+
+    def set_class(self, layer: Any, own: type) -> None:
+        old, name = type(layer), _offload.forward_name(layer)
+        follows = vars(layer).get(name) == MethodType(old.forward, layer)
+        if parametrize.is_parametrized(layer):
+            # torch needs its class to be the outermost. A copy, since copied layers share theirs.
+            own = type(f"Parametrized{own.__name__}", (own,), dict(vars(old)))
+        layer.__class__ = own
+        if follows and name == "forward":
+            del layer.forward
+        elif follows:
+            setattr(layer, name, MethodType(type(layer).forward, layer))
+
+    def output_mixins(self, layer: nn.Module) -> tuple[type, ...]:
+        if isinstance(layer, torch.fx.GraphModule):
+            return ()  # It keeps its code in a class of its own.
+        return (_SameItems if isinstance(layer, nn.Sequential) else Derived,)
+
+    def before_change(self, named: Named, new: list[Quantizer]) -> None:
+        _offload.check_room(named, new)
+        if any(each._observer == "learned" for each in new) and any(
+            isinstance(layer, nn.parallel.DistributedDataParallel) for _, layer in named
+        ):
+            raise ValueError(
+                "DistributedDataParallel would not average the gradients of learned ranges that "
+                "are added now; call prepare before it"
+            )
+
+    def onload(self, named: Named) -> None:
+        _offload.onload(named)
+
+    def watch_first_run(self, model: nn.Module) -> None:
+        model.register_forward_hook(_note_first_run)
 
     def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
         quantizer = FakeQuantize._at(site, settings)
         parameter = next((each for layer in beside for each in layer.parameters()), None)
-        return quantizer if parameter is None else quantizer.to(parameter.device)
+        if parameter is None:
+            return quantizer
+        device = _offload.execution_device(beside) if parameter.is_meta else None
+        return quantizer.to(parameter.device if device is None else device)
 
     def attach_output(self, layer: nn.Module, quantizer: Quantizer) -> None:
         setattr(layer, OUTPUT_SLOT, QuantizedOutput(quantizer))
@@ -92,6 +174,9 @@ class _Torch:
         _remove_hook(layer._forward_hooks, quantize_output)
 
     def close_shortcuts(self, model: nn.Module) -> None:
+        if isinstance(model, nn.Linear):
+            # It may be part of a transformer that we are not shown.
+            model.register_forward_pre_hook(_keep_slow_path)
         for layer in model.modules():
             if not isinstance(layer, nn.TransformerEncoder | nn.TransformerEncoderLayer):
                 continue
@@ -104,6 +189,7 @@ class _Torch:
     def open_shortcuts(self, model: nn.Module) -> None:
         for layer in model.modules():
             _remove_hook(layer._forward_pre_hooks, _keep_slow_path)
+            _remove_hook(layer._forward_hooks, _note_first_run)
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 
@@ -129,12 +215,15 @@ class _Torch:
         return isinstance(value, Tensor)
 
     def as_input(self, value: Any, model: nn.Module) -> Any:
-        weight = next((each for each in model.parameters() if each.is_floating_point()), None)
+        layers = (each for each in model.modules() if not isinstance(each, Quantizer))
+        weights = (each for layer in layers for each in layer.parameters(recurse=False))
+        weight = next((each for each in weights if each.is_floating_point()), None)
         if isinstance(value, np.ndarray):
             # A copy, since torch refuses negative strides and the model may write to its input.
             value = torch.from_numpy(value.copy())
             if weight is not None and value.is_floating_point():
                 value = value.to(weight.dtype)
+        # The hooks of an offloaded model move its inputs.
         if not isinstance(value, Tensor) or weight is None or weight.is_meta:
             return value
         return value.to(weight.device)

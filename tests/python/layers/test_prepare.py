@@ -152,7 +152,7 @@ def test_overrides_exclusions_and_the_summary(f):
     summary = f.q.summary(model)
     weight = f"{fq.Scheme('mxfp4', axis=1 - f.out_axis)}, observer=dynamic"
     assert summary.quantized == {
-        "body.0.input": "uint4, observer=moving_average",
+        "body.0.input": "uint4:symmetric=false, observer=moving_average",
         "body.0.weight": weight,
         "body.1.weight": weight,
     }

@@ -151,9 +151,8 @@ def test_a_lazy_layer_is_refused():
         fqt.prepare(nn.LazyLinear(2), "int8")
 
 
-def test_a_later_parametrization_must_be_undone_first():
-    model = nn.utils.parametrizations.weight_norm(fqt.prepare(nn.Linear(2, 2), "int8"))
-    with pytest.raises(ValueError, match="after prepare; undo that first"):
+def test_a_class_that_derives_from_a_prepared_one_must_go_first():
+    model = fqt.prepare(nn.Linear(2, 2), "int8")
+    model.__class__ = type("Sharded", (type(model),), {})
+    with pytest.raises(ValueError, match="became a Sharded after prepare; undo that first"):
         fqt.unprepare(model)
-    nn.utils.parametrize.remove_parametrizations(model, "weight")
-    assert type(fqt.unprepare(model)) is nn.Linear
