@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.quantization import BaseQuanter
@@ -11,6 +15,13 @@ from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
 from .._scheme import as_scheme
 from ._observe import observe
+
+# Marks on a weight: its layer has another by now, and the id of the quanter that converts it.
+_REPLACED, _CLAIMED = "_fakequant_replaced", "_fakequant_claimed"
+
+
+class NoDataError(ValueError):
+    """A quantizer has no range to deploy yet."""
 
 
 class Deployable(Quantizer):
@@ -34,8 +45,13 @@ class Deployable(Quantizer):
         """Whether a weight's range comes from its current values, and not from the state."""
         return self._plan.observer == "dynamic" or not (self._rounds or self._held)
 
+    def _has_met_data(self) -> bool:
+        """In this process, or before a checkpoint."""
+        return self._has_run or (self._observer != "dynamic" and has_seen_data(self))
+
     def _final_range(self, weight: Tensor | None) -> Tensor | None:
         """The range to deploy, or None if it is found anew for each input."""
+        weight = None if weight is None else self._viewed(weight)
         if weight is not None and self._follows_weight():
             # An observer that has seen nothing gives the range of what it is shown.
             from ._layers import FakeQuantize
@@ -46,47 +62,105 @@ class Deployable(Quantizer):
         if self._plan.observer == "dynamic":
             return None
         if not has_seen_data(self):
-            raise ValueError(f"{self._describe()} has seen no data: train or calibrate it first")
+            raise NoDataError(f"{self._describe()} has seen no data: train or calibrate it first")
         # Through the observer, which keeps a learned range positive.
         if weight is not None:
             return self._observe(weight, "evaluate")[0].reshape([-1]).astype("float32")
         return observe(self.count, "int8:axis=0", self._observer, "evaluate", self._state())[0]
 
 
+class _EagerAxis(Tensor):
+    """An axis that refuses to enter a static graph.
+
+    Paddle's converted layers are wrong there, and their axis is all that they keep of a quanter.
+    They take a tensor for a buffer, whose dtype a graph asks for.
+    """
+
+    @property
+    def dtype(self) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise ValueError(
+                "Paddle's QAT.convert and PTQ.convert give a wrong model in a static graph, where "
+                "dequantize_linear quantizes again. Use fakequant.paddle.convert in their place."
+            )
+        return super().dtype
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _EagerAxis:
+        return self
+
+
 class Convertible(Deployable, BaseQuanter):
-    """For Paddle's own converter."""
+    """For Paddle's own converter, which builds its layers from the answers to four questions."""
 
     role: Tensor
 
+    def _weight(self) -> Any:
+        raise NotImplementedError
+
     def _recall_role(self) -> Tensor | None:
         raise NotImplementedError
+
+    def _deployed_weight(self) -> Tensor | None:
+        if not self.role.numpy()[0]:
+            raise NoDataError(f"{self._describe()} has seen no data: run the model first")
+        return self._recall_role()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Convertible:
+        # The converter starts with a copy, in which a layer's weight comes before its quanters.
+        is_replaced = self._weight() is not None and id(self._weight()) not in memo
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if is_replaced:
+            vars(twin._weight())[_REPLACED] = True
+        return twin
 
     def scales(self) -> Tensor:
         """The range, which Paddle calls a scale: shape [1], or one for each channel."""
         scheme = self._settings.scheme
         if scheme.block is not None or not scheme.symmetric or scheme.scale_format != "float32":
             self.bit_length()  # Says that Paddle has no such range.
-        final = self._final_range(self._recall_role())
+        try:
+            final = self._final_range(self._deployed_weight())
+        except NoDataError as error:
+            advice = "fakequant.paddle.convert leaves out one that evaluation gives no floats"
+            raise ValueError(f"{error}. {advice}.") from None
         if final is None:
-            raise ValueError(
-                f"{self._describe()} keeps no range, since its observer is dynamic. "
-                "fakequant.paddle.convert can convert it."
-            )
+            raise self._refusal("keeps no range, since its observer is dynamic")
         return final
 
-    def zero_points(self) -> Tensor:
-        """Zeros, in the shape of `scales()`."""
-        return paddle.zeros_like(self.scales())
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"{self._describe()} {reason}. fakequant.paddle.convert can convert it.")
 
-    def quant_axis(self) -> int:
-        """The channel axis counted from the front, or -1 for one range for the tensor."""
-        self._recall_role()
-        if self._plan.axis is None:
-            return -1
-        axis = self._plan.axis % int(self.role.numpy()[1])
-        if axis > 1 and isinstance(stock_bit_length(self._settings.scheme), int):
-            raise ValueError(
-                f"Paddle's integer operators take axis 0 or 1, but {self._describe()} has axis "
-                f"{axis}. fakequant.paddle.convert can convert it."
-            )
-        return axis
+    def _obstacle(self, weight: Tensor | None) -> str | None:
+        """Why Paddle's converter would give other numbers than evaluation, if it would."""
+        bits, axis = self.bit_length(), self._plan.axis
+        if not isinstance(bits, int):
+            return "is float8, which Paddle's converted layers round in another way"
+        if not self.enabled:
+            return "is turned off, but Paddle's converter would turn it on"
+        if axis is not None and weight is None and axis < 0:
+            return "counts its axis from the end, but Paddle's converter fixes the input's rank"
+        if self._plan.transposed_groups or (axis is not None and self.quant_axis() > 1):
+            return "has channels on another axis than 0 or 1, which Paddle's operators take"
+        if weight is None:
+            return None
+        if weight.dtype != paddle.float32:
+            return "has a weight that is not float32, in which Paddle's converter keeps levels"
+        if _REPLACED in vars(weight) and self._follows_weight():
+            return "has not been called since its weight was replaced"
+        if vars(weight).setdefault(_CLAIMED, id(self)) != id(self):
+            return "shares its weight with another, and Paddle's converter would round it twice"
+        return None
+
+    def zero_points(self) -> Tensor:
+        """Zeros, in the shape of `scales()`. Only converters ask, so they are refused here."""
+        scales = self.scales()
+        if reason := self._obstacle(self._recall_role()):
+            raise self._refusal(reason)
+        return paddle.zeros_like(scales)
+
+    def quant_axis(self) -> Any:
+        """The channel axis counted from the front, or -1 for one range, as a scalar tensor."""
+        self._deployed_weight()
+        axis = -1 if self._plan.axis is None else self._plan.axis % int(self.role.numpy()[1])
+        return _EagerAxis(np.array(axis))

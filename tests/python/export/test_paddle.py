@@ -119,11 +119,10 @@ numpy.savez("predicted", *predictor.run([x]))
         assert_same_bits(results["arr_1"], rounded, context=name)
 
 
-def test_a_learned_range_that_saw_only_zeros_warns(tmp_path):
+def test_a_learned_range_that_saw_only_zeros_is_zero(tmp_path):
     model = nn.Sequential(fqp.FakeQuantize("int8:axis=1", "learned"))
     model(tensor([[127, 0]]))
-    with pytest.warns(UserWarning, match="^0 has seen only zeros in 1 of its channels"):
-        fqp.export(model, tmp_path / "model", [InputSpec([None, 2])])
+    fqp.export(model, tmp_path / "model", [InputSpec([None, 2])])
     assert_same(paddle.jit.load(str(tmp_path / "model"))(tensor([[3, 3]])), [[3, 0]])
 
 

@@ -1,5 +1,6 @@
 """Converted models give the bits of the trained ones, with nothing but Paddle."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.quantization import PTQ, QAT, QuantConfig
+from paddle.quantization.observers import AbsmaxObserver, GroupWiseWeightObserver
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 from paddle_plugin.helpers import (
     array,
@@ -131,17 +133,10 @@ print(paddle.jit.load({str(tmp_path / "model")!r})(x).tolist())
 
 @pytest.mark.parametrize("remain_weight", [False, True])
 @pytest.mark.parametrize("format", ["int4", "int8"])
-@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=in", ":axis=out")])
+@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=1", ":axis=out")])
 def test_paddles_convert_keeps_the_bits_of_integers(format, inputs, weights, remain_weight):
     model, x = trained(format + inputs, format + weights), 2 * images(9)
     assert_same(paddle_convert(model, remain_weight=remain_weight)(x), model(x))
-
-
-@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
-def test_paddles_convert_comes_close_for_float8(format):
-    model = trained(format, format + ":axis=out")
-    actual, expected = array(paddle_convert(model)(images(9))), array(model(images(9)))
-    np.testing.assert_allclose(actual, expected, 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("convert", [fqp.convert, paddle_convert])
@@ -243,9 +238,9 @@ def test_a_float16_weight_saturates():
 
 @pytest.mark.parametrize("scheme", ["int8", "float8_e4m3fn:axis=1"])
 @pytest.mark.parametrize("observer", ["dynamic", None])
-def test_an_empty_batch(scheme, observer):
+def test_an_empty_batch(scheme, observer, tmp_path):
     converted, x = fqp.convert(alone(scheme, observer, tensor([[1, 2]]))), paddle.zeros([0, 2])
-    assert_same(converted(x), x)
+    assert_same([converted(x), save_and_load(converted, tmp_path, [None, 2])(x)], [x, x])
 
 
 def test_other_quanters_stay():
@@ -274,10 +269,90 @@ def test_a_refusal_leaves_the_model_as_it_was():
     assert not model[0].converted
 
 
-@pytest.mark.parametrize(("scheme", "observer"), [("int8", "dynamic"), ("int8:axis=2", None)])
-def test_paddles_convert_is_refused_where_it_would_be_wrong(scheme, observer):
-    with pytest.raises(ValueError, match=r"fakequant\.paddle\.convert can convert it"):
+@pytest.mark.parametrize(
+    ("scheme", "observer", "reason"),
+    [
+        ("int8", "dynamic", "keeps no range"),
+        ("int8:axis=2", None, "another axis than 0 or 1"),
+        ("int8:axis=-3", None, "counts its axis from the end"),
+        ("float8_e5m2", None, "is float8"),
+    ],
+)
+def test_paddles_convert_is_refused_where_it_would_be_wrong(scheme, observer, reason):
+    with pytest.raises(ValueError, match=rf"{reason}.*fakequant\.paddle\.convert can convert it"):
         paddle_convert(alone(scheme, observer, images()))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_paddles_convert_does_not_round_a_tied_weight_twice(inplace):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    model = quantized(nn.Sequential(first, second), None, fqp.Quanter("int8"))
+    model(tensor(varied((3, 4))))
+    with pytest.raises(ValueError, match="shares its weight"):
+        paddle_convert(model, inplace=inplace)
+
+
+def test_paddles_convert_takes_no_stale_range_and_no_quanter_that_is_off():
+    model, x = one_linear()
+    model(x)
+    model[0].weight = parameter([4, 5])
+    with pytest.raises(ValueError, match="has not been called since its weight was replaced"):
+        paddle_convert(model)
+    twin = copy.deepcopy(model)
+    expected = twin(x)
+    assert_same(paddle_convert(twin, inplace=True)(x), expected)
+    fqp.enable_quantization(model, False)
+    with pytest.raises(ValueError, match="is turned off"):
+        paddle_convert(model)
+
+
+@pytest.mark.parametrize("activation", [None, "int8"])
+def test_what_paddles_convert_makes_enters_no_static_graph(activation, tmp_path):
+    converted = copy.deepcopy(paddle_convert(trained(activation, "int8:axis=out")))
+    with pytest.raises(ValueError, match=r"Use fakequant\.paddle\.convert"):
+        save_and_load(converted, tmp_path, [None, 3, 5, 5])
+    with pytest.raises(ValueError, match=r"Use fakequant\.paddle\.convert"):
+        paddle.jit.to_static(converted.forward, full_graph=True)(images())
+    with pytest.raises(ValueError, match=r"^0\.weight_quanter comes from Paddle's converter"):
+        fqp.export(converted, tmp_path / "model", [images()])
+    assert not list(tmp_path.iterdir())
+
+
+def test_paddles_observers_are_converted_or_named():
+    def observed(activation, weight):
+        plain = nn.Sequential(nn.Linear(128, 1, bias_attr=False)).eval()
+        plain[0].weight.set_value(np.eye(128, 1, dtype="float32"))
+        return quantized(plain, activation, weight, PTQ)
+
+    model = observed(AbsmaxObserver(quant_bits=4), fqp.Observer("int8"))
+    with pytest.raises(ValueError, match=r"^0\.activation_quanter: .* has seen no data"):
+        fqp.convert(model)
+    model(paddle.full([1, 128], 7.0))
+    x = tensor([[2.5], [-30], [0.75]]).tile([1, 128])
+    assert_same(fqp.convert(model)(x), [[2], [-8], [1]])
+
+    model = observed(fqp.Observer("int8"), GroupWiseWeightObserver())
+    model(x)
+    with pytest.raises(ValueError, match=r"^0\.weight_quanter: its GroupWise.* cannot be conv"):
+        fqp.convert(model)
+
+
+def test_token_ids_pass_a_global_configuration(tmp_path):
+    config = QuantConfig(fqp.Quanter("int4"), fqp.Quanter("int4"))
+    model = QAT(config).quantize(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)))
+    ids = paddle.to_tensor([1, 8, 3])
+    model(ids)
+    model.eval()
+    fqp.export(model, tmp_path / "model", [ids])
+    loaded = paddle.jit.load(str(tmp_path / "model"))
+    assert_same([fqp.convert(model)(ids), loaded(ids)], [model(ids)] * 2)
+
+
+@pytest.mark.parametrize("scheme", ["int16", "float8_e5m2:axis=0"])
+def test_a_level_times_a_huge_range_does_not_overflow(scheme):
+    x = tensor([2.0**120, -(2.0**120)])
+    assert_same(fqp.convert(alone(scheme, None, x))(x), x)
 
 
 def test_the_demo_runs(tmp_path):
