@@ -37,8 +37,8 @@ class Framework(Protocol):
     def is_callable(self, layer: Any) -> bool:
         """Whether calling the layer runs its hooks. A container may have no forward."""
 
-    def is_compiled(self, layer: Any) -> bool:
-        """Whether calling the layer runs its quantizers without their noticing."""
+    def compiled_parts(self, layer: Any) -> Iterable[Any]:
+        """The layer or sublayers whose quantizers it may run without their noticing."""
 
     def inner_forward(self, layer: Any) -> Any:
         """What the layer's `forward` calls, inside the wrappers that `set_class` can reach into."""

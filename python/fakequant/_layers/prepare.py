@@ -223,31 +223,41 @@ class Models(Generic[_Layer]):
                 "nothing to quantize: prepare needs a scheme, and a linear or convolution layer "
                 f"that is not excluded{''.join(causes[:1])}"
             )
-        new = [each for _, built in changes for each in built.values()]
-        new += [each for _, each in output_quantizers]
-        framework.before_change(named, new)
-        parameters = list(named[0][1].parameters())
+        self._attach(model, changes, output_quantizers)
+        return model
 
-        mixins = {id(layer): framework.output_mixins(layer) for layer, _ in output_quantizers}
-        for layer, quantizer in output_quantizers:
+    def _attach(
+        self,
+        model: Any,
+        changes: list[tuple[Any, dict[str, Quantizer]]],
+        outputs: list[tuple[Any, Quantizer]],
+    ) -> None:
+        """Whatever may fail comes before the first change."""
+        framework, named = self._framework, self.named_layers(model)
+        mixins = {id(layer): framework.output_mixins(layer) for layer, _ in outputs}
+        mixins |= {id(layer): (Prepared, *mixins.get(id(layer), ())) for layer, _ in changes}
+        classes = [
+            (layer, prepared_class(framework.own_class(layer), bases))
+            for _, layer in named
+            if (bases := mixins.pop(id(layer), ()))
+        ]
+        new = [each for _, built in changes for each in built.values()]
+        new += [each for _, each in outputs]
+        parameters = list(model.parameters())
+        framework.before_change(named, new)
+
+        for layer, quantizer in outputs:
             framework.attach_output(layer, quantizer)
         for layer, built in changes:
-            mixins[id(layer)] = (Prepared, *mixins.get(id(layer), ()))
             for role, slot in SLOTS.items():
                 setattr(layer, slot, built.get(role))
-        for layer in by_name.values():
-            if bases := mixins.pop(id(layer), ()):
-                framework.set_class(layer, prepared_class(framework.own_class(layer), bases))
+        for layer, derived in classes:
+            framework.set_class(layer, derived)
         framework.close_shortcuts(model)
-        if any(map(_may_go_around, by_name.values())):
+        if any(_may_go_around(layer) for _, layer in named):
             framework.watch_first_run(framework.unwrapped(model))
-        added = {name: each for name, each in self.named_layers(model) if name not in by_name}
-        watch_learned(
-            {name: each for name, each in added.items() if isinstance(each, Quantizer)},
-            parameters,
-            framework.optimizers,
-        )
-        return model
+        names = {id(layer): name for name, layer in self.named_layers(model)}
+        watch_learned({names[id(each)]: each for each in new}, parameters, framework.optimizers)
 
     def unprepare(self, model: _Model) -> _Model:
         """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""

@@ -19,6 +19,7 @@ _ROLES = {
 }
 # The parameters that weight_norm, spectral_norm and pruning compute a weight from.
 _WEIGHT_PARTS = ("weight", "weight_g", "weight_v", "weight_orig")
+_REPLACED = "its forward has been replaced"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def obstacles(framework: Framework, named: Named) -> dict[int, str]:
     for _, layer in named:
         stock, kind = framework.stock_class(layer), type(layer).__name__
         if isinstance(layer, Prepared):
-            continue
+            stock = type(layer)
         if reason := framework.obstacle(layer):
             reasons[id(layer)] = reason
         elif stock is None:
@@ -56,7 +57,7 @@ def obstacles(framework: Framework, named: Named) -> dict[int, str]:
         elif type(layer).forward is not stock.forward:
             reasons[id(layer)] = f"{kind} has a forward of its own"
         elif framework.inner_forward(layer) != MethodType(stock.forward, layer):
-            reasons[id(layer)] = "its forward has been replaced"
+            reasons[id(layer)] = _REPLACED
     for _, parent in named:
         for child in framework.bypassed(parent):
             reasons[id(child)] = f"{type(parent).__name__} does not call it"
@@ -76,8 +77,9 @@ def calls(framework: Framework, named: Named) -> dict[int, bool | None]:
     has_run = any(each._has_run or "_model_has_run" in vars(each) for _, each in quantizers)
     found = {id(each): (each._has_run if has_run else None) for _, each in quantizers}
     # A compiled call leaves no trace, so there only an eager one tells.
+    compiled = {id(part) for _, layer in named for part in framework.compiled_parts(layer)}
     for name, layer in named:
-        if framework.is_compiled(layer):
+        if id(layer) in compiled:
             within = [each for _, each in inside(quantizers, [name])]
             if not any(each._has_run for each in within):
                 found.update(dict.fromkeys(map(id, within)))
@@ -103,11 +105,12 @@ def _weight_name(name: str) -> str:
 
 def summarize(framework: Framework, named: Named) -> Summary:
     called, reasons = calls(framework, named), obstacles(framework, named)
-    quantized, idle = {}, {}
+    quantized, idle, layers = {}, {}, dict(named)
     # The quantizers and their parts, whose parameters are no weights.
     internal: set[str] = set()
     for name, layer in named:
-        if name and name.rpartition(".")[0] in internal:
+        path = name.rpartition(".")[0]
+        if name and path in internal:
             internal.add(name)
             continue
         tensor = _tensor_name(name)
@@ -116,6 +119,8 @@ def summarize(framework: Framework, named: Named) -> Summary:
                 idle[tensor] = "only observed"
             elif not layer.enabled:
                 idle[tensor] = "turned off"
+            elif not layer._has_run and reasons.get(id(layers[path])) == _REPLACED:
+                idle[tensor] = _REPLACED
             elif called[id(layer)] is False:
                 idle[tensor] = "it has not been called"
             else:
@@ -126,7 +131,7 @@ def summarize(framework: Framework, named: Named) -> Summary:
             continue
         internal.add(name)
 
-    left, layers = {}, dict(named)
+    left = {}
     for name, layer in named:
         for own in () if name in internal else framework.own_parameters(layer):
             parameter = f"{name}.{own}" if name else own
@@ -134,10 +139,6 @@ def summarize(framework: Framework, named: Named) -> Summary:
             owner, _, last = weight.rpartition(".")
             if weight in quantized or "bias" in last.split("_"):
                 continue
-            otherwise = (
-                "excluded, or given no weight scheme" if last == "weight" else "not the weight"
-            )
-            left[parameter] = idle.get(weight) or reasons.get(
-                id(layers.get(owner, layer)), otherwise
-            )
+            usual = "excluded, or given no weight scheme" if last == "weight" else "not the weight"
+            left[parameter] = idle.get(weight) or reasons.get(id(layers.get(owner, layer)), usual)
     return Summary(quantized, left, bool(quantized or idle) and None not in called.values())

@@ -74,7 +74,7 @@ def outdate_layers(named: Sequence[tuple[str, nn.Layer]]) -> None:
     for name, layer in named:
         own = layer.parameters(include_sublayers=False)
         parameters.update(map(id, own))
-        if not all(each.use_empty() for each in own if isinstance(each, paddle.pir.Value)):
+        if not all(each.use_empty() for each in own if not isinstance(each, paddle.Tensor)):
             raise ValueError(
                 f"{name or 'the model'} is in a static program, which would not follow the change. "
                 "Call prepare before the model is called."

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
 from paddle.incubate.nn import FusedLinear
 from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.jit.marker import force_dynamic
@@ -70,7 +70,7 @@ class _SameItems(SameItems):
 
 
 @force_dynamic
-def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> None:
+def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> Any:
     note_run(model.sublayers())
     hooks = model._forward_post_hooks
     # Paddle is looping over the hooks, which only the removal of the last leaves intact.
@@ -136,9 +136,9 @@ class _Paddle:
     def is_callable(self, layer: nn.Layer) -> bool:
         return type(layer).forward is not nn.Layer.forward
 
-    def is_compiled(self, layer: nn.Layer) -> bool:
-        """A quantizer runs when it is traced."""
-        return False
+    def compiled_parts(self, layer: nn.Layer) -> Iterable[Any]:
+        """A quantizer notices that it is traced."""
+        return []
 
     def inner_forward(self, layer: nn.Layer) -> Any:
         forward = layer.forward

@@ -15,7 +15,7 @@ def _flattened(hook: Any) -> list[Any]:
     return [] if hook is None else [hook]
 
 
-def _hooks(layer: nn.Module) -> list[Any]:
+def _hooks(layer: object) -> list[Any]:
     return _flattened(vars(layer).get("_hf_hook"))
 
 
@@ -24,7 +24,7 @@ def forward_name(layer: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(layer) else "forward"
 
 
-def execution_device(layers: Iterable[nn.Module]) -> Any:
+def execution_device(layers: Iterable[object]) -> Any:
     """Where the first of these layers that has such a hook runs, or None."""
     devices = (getattr(hook, "execution_device", None) for each in layers for hook in _hooks(each))
     return next((each for each in devices if each is not None), None)
@@ -57,7 +57,7 @@ def onload(named: Named) -> None:
         if isinstance(layer, Quantizer) and any(
             getattr(h, "offload", False) for h in _hooks(layer)
         ):
-            from accelerate.hooks import remove_hook_from_module
+            from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 
             device = execution_device([layer])
             remove_hook_from_module(layer).to(device)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,8 @@ class _Torch:
         return next((each for each in classes if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+        # A lazy layer of the user's may keep its class, but not this hook.
+        if "_initialize_hook" in vars(layer):
             raise ValueError("a lazy layer must run once first")
         if isinstance(layer, nn.Linear):
             return Geometry(-1, layer.in_features, layer.out_features, out_first=True)
@@ -103,20 +104,25 @@ class _Torch:
     def rounding(self, layer: nn.Module) -> str | None:
         return None
 
-    def bypassed(self, parent: Any) -> Iterable[Any]:
+    def bypassed(self, parent: nn.Module) -> Iterable[Any]:
         # Older versions of torch lack the loss.
         if isinstance(parent, getattr(nn, "LinearCrossEntropyLoss", ())):
-            return [parent.linear]
+            return parent.children()
         return [parent.out_proj] if isinstance(parent, nn.MultiheadAttention) else []
 
     def is_callable(self, layer: nn.Module) -> bool:
         return not self.obstacle(layer) and type(layer).forward is not nn.Module.forward
 
-    def is_compiled(self, layer: nn.Module) -> bool:
-        return layer._compiled_call_impl is not None or any(
-            hasattr(each.get("forward"), "_torchdynamo_orig_callable")
-            for each in (vars(layer), *map(vars, type(layer).__mro__))
-        )
+    def compiled_parts(self, layer: nn.Module) -> Iterable[Any]:
+        methods = {
+            name
+            for owner in (layer, *type(layer).__mro__)
+            for name, each in vars(owner).items()
+            if isinstance(each, FunctionType) and hasattr(each, "_torchdynamo_orig_callable")
+        }
+        if "forward" in methods or layer._compiled_call_impl is not None:
+            return [layer]
+        return layer.children() if methods else []
 
     def inner_forward(self, layer: nn.Module) -> Any:
         return getattr(layer, _offload.forward_name(layer))

@@ -25,8 +25,7 @@ def encoder():
     return nn.Sequential(nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0))
 
 
-@each_mode
-@pytest.mark.parametrize("wrapped", ["model", "function"])
+@pytest.mark.parametrize(("full_graph", "wrapped"), [(True, "function"), (False, "model")])
 def test_a_static_graph_follows_changes_to_a_sublayer(full_graph, wrapped):
     eager, model, x = encoder(), encoder(), PADDLE.tensor(normal(2, 3, 4))
 

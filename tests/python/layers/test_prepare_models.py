@@ -93,6 +93,13 @@ def test_a_wrapper_of_forward_outlives_prepare(f):
         f.q.prepare(layer, "int2")
 
 
+@each_framework
+def test_a_forward_that_is_replaced_after_prepare_is_listed(f):
+    model = f.q.prepare(f.nn.Sequential(f.nn.Linear(2, 2)), "int2")
+    model[0].forward = abs
+    assert f.q.summary(model).left == {"0.weight": "its forward has been replaced"}
+
+
 def test_summary_prints_no_control_character():
     model = fqt.prepare(nn.ModuleDict({"one\r\x07": nn.Linear(1, 1)}), "int8")
     assert str(fqt.summary(model)).splitlines()[1].startswith(r"  one\r\x07.weight  int8")
@@ -143,10 +150,22 @@ def test_parametrizations_come_and_go_in_any_order(parametrized_first, unprepare
 
 
 def test_a_compiled_part_is_not_taken_for_one_that_is_never_called():
-    model = fqt.prepare(network(TORCH), "int8")
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.eager, self.inner = nn.Linear(3, 3), nn.Linear(3, 3)
+
+        @torch.compile(backend="eager")
+        def fast(self, x):
+            return self.inner(x)
+
+        def forward(self, x):
+            return self.fast(self.eager(x))
+
+    model = fqt.prepare(network(TORCH).append(Head()), "int8")
     model[3].compile(backend="eager")
     model[0] = torch.compile(model[0], backend="eager")
-    model.append(fqt.FakeQuantize("int8"))(images(TORCH))
+    model(images(TORCH))
     summary = fqt.summary(model)
     assert (summary.confirmed, summary.left) == (False, {})
 
