@@ -5,10 +5,10 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ def _writing(path: PathLike) -> Iterator[None]:
         reason = (is_ours and error.strerror) or error
         named = type(OSError(error.errno, ""))(f"cannot write {path}: {reason}")
         named.errno = error.errno
+        vars(named).update(vars(error))  # Its notes.
         raise named from error
 
 
@@ -126,7 +127,9 @@ def atomic_files(path: PathLike) -> Iterator[Path]:
     with _writing(path), ExitStack() as stack:
 
         def folder_beside(target: Path) -> Path:
-            return Path(stack.enter_context(TemporaryDirectory(prefix=_DRAFTS, dir=target.parent)))
+            folder = tempfile.mkdtemp(prefix=_DRAFTS, dir=target.parent)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            return Path(folder)
 
         draft = folder_beside(first) / given.name
         yield draft
@@ -138,7 +141,14 @@ def atomic_files(path: PathLike) -> Iterator[Path]:
             with _writing(name):
                 folders[target] = folder_beside(target)
                 _stage(each, target, folders[target])
-        _swap(folders)
+        try:
+            _swap(folders)
+        except BaseException as error:
+            for target, folder in folders.items():
+                if (folder / "old").exists():
+                    stack.pop_all()
+                    error.add_note(f"The earlier {target} could not be put back from {folder}/old.")
+            raise
 
 
 atomic_path = atomic_files
@@ -182,6 +192,10 @@ def load_tensors(
             return {name: _read(path, file, name) for name in names}, metadata
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+
+
+def version_of(metadata: Mapping[str, str]) -> int:
+    return int(metadata[_VERSION])
 
 
 def _read(path: PathLike, file: Any, name: str) -> Array:

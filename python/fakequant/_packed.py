@@ -8,33 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from . import _bits, _checks
+from . import _arrays, _bits, _checks
 from ._adapters import FLOAT_DTYPES, Tensor, adapter_for, scale_dtype
-from ._analysis.entries import entry_of, numpy_dtype
+from ._arrays import numpy_dtype
 from ._files import Array, PathLike, load_tensors, save_tensors
 from ._functional import Quantized
 from ._scheme import Scheme, as_scheme
 
-_KIND, _VERSION = "packed", 1
-_PLAIN_DTYPES = (
+_KIND, _VERSION = "packed", 2
+_FIRST_DTYPES = (
     *FLOAT_DTYPES,
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     "bool",
 )
-# NumPy's own dtypes lack these, so their bit patterns are stored.
-_PATTERNS = {"bfloat16": "uint16", "float8_e8m0fnu": "uint8", "float8_e4m3fn": "uint8"}
-
-
-def dtype_name(name: str, tensor: Tensor) -> str:
-    return adapter_for(name, tensor).dtype_name(tensor.dtype)
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# safetensors does not give these to NumPy, so their bit patterns or their parts are stored.
+_PATTERNS = {
+    "bfloat16": "uint16",
+    **{f"float8_{each}": "uint8" for each in _FLOAT8},
+    "complex64": "float32",
+    "complex128": "float64",
+}
+PLAIN_DTYPES = (*_FIRST_DTYPES, *(each for each in _PATTERNS if each not in _FIRST_DTYPES))
 
 
 def to_array(tensor: Tensor) -> Array:
-    """Any framework's tensor, on the host."""
-    if isinstance(tensor, np.ndarray | np.generic):
-        return np.asarray(tensor, tensor.dtype.newbyteorder("="))
-    entry = entry_of("", tensor)
-    return entry.load() if entry.dtype == "bfloat16" else np.asarray(tensor.detach().cpu().numpy())
+    return _arrays.to_array("the tensor", tensor)
 
 
 def _storage(dtype: str) -> str:
@@ -62,19 +61,31 @@ def _narrowed(steps: Array, scheme: Scheme, tensor_scale: Array | None) -> Array
     return narrow if np.array_equal(restored, steps, equal_nan=True) else steps
 
 
+def _check_steps(name: str, steps: Array, scheme: Scheme) -> None:
+    # A power of two is NaN for a block that held NaN.
+    is_marked = np.isnan(steps) & (scheme.scale_format == "float8_e8m0fnu")
+    least = steps >= 0 if name.endswith("range") else steps > 0
+    if not ((np.isfinite(steps) & least) | is_marked).all():
+        raise ValueError(f"{name} must be finite and positive")
+
+
 def _field(q: Quantized, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
     value = getattr(q, name)
     if value is None:
         raise ValueError(f"its scheme '{q.scheme}' needs a {name}")
-    array = np.asarray(to_array(value) if hasattr(value, "dtype") else value, dtype)
+    array = np.asarray(
+        _arrays.to_array(f"its {name}", value) if hasattr(value, "dtype") else value, dtype
+    )
     if array.shape not in (shape, ()):
         raise ValueError(f"its {name} must have shape {shape}, got {array.shape}")
+    if name != "zero_point":
+        _check_steps(f"its {name}", array, as_scheme(q.scheme))
     return np.broadcast_to(array, shape)
 
 
 def _pack(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
     """Its description, and its arrays by their suffixes."""
-    scheme, codes = as_scheme(q.scheme), to_array(q.codes)
+    scheme, codes = as_scheme(q.scheme), _arrays.to_array("its codes", q.codes)
     format, dtype = scheme._native.format, adapter_for("codes", q.codes).dtype_name(q.dtype)
     if codes.dtype != format.code_dtype or dtype not in FLOAT_DTYPES:
         raise ValueError(
@@ -93,11 +104,12 @@ def _pack(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def _plain(name: str, tensor: Tensor) -> tuple[dict[str, Any], dict[str, Array]]:
-    dtype = dtype_name(repr(name), tensor)
-    if dtype not in _PLAIN_DTYPES:
-        raise TypeError(f"{name!r} must be one of {', '.join(_PLAIN_DTYPES)}, got {dtype}")
-    array = to_array(tensor).view(_storage(dtype))
-    return {"dtype": dtype, "shape": array.shape}, {"": array}
+    _arrays.check_readable(repr(name), tensor)
+    if (dtype := _arrays.dtype_name(tensor)) not in PLAIN_DTYPES:
+        raise TypeError(f"{name!r} must be one of {', '.join(PLAIN_DTYPES)}, got {dtype}")
+    array = _arrays.to_array(repr(name), tensor)
+    parts = array[..., None] if array.dtype.kind == "c" else array
+    return {"dtype": dtype, "shape": array.shape}, {"": parts.view(_storage(dtype))}
 
 
 def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
@@ -113,7 +125,10 @@ def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str
             if name + suffix in stored or name + suffix == "__metadata__":
                 raise ValueError(f"cannot pack {name!r}: the name {name + suffix!r} is taken")
             stored[name + suffix] = array
-    save_tensors(path, _KIND, _VERSION, stored, {**metadata, "tensors": json.dumps(index)})
+    # The lowest that can hold the content, for the sake of older readers.
+    is_first = not metadata and all(each["dtype"] in _FIRST_DTYPES for each in index.values())
+    version = 1 if is_first else _VERSION
+    save_tensors(path, _KIND, version, stored, {**metadata, "tensors": json.dumps(index)})
 
 
 def _take(stored: dict[str, Array], name: str, shape: tuple[int, ...], *dtypes: str) -> Array:
@@ -144,6 +159,8 @@ def _unpack(
     fields[step] = _take(stored, f"{name}:{step}", groups, *dict.fromkeys((narrow, wide)))
     if fields[step].dtype != wide:
         fields[step] = _whole_steps(fields[step], scheme, fields.get("tensor_scale"), wide)
+    for field in fields.keys() - {"codes"}:
+        _check_steps(f"{name}:{field}", fields[field], scheme)
     if not scheme.symmetric:
         fields["zero_point"] = codes(":zero_point", groups).astype(np.int32)
     return Quantized(scheme=scheme, dtype=numpy_dtype(dtype), **fields)
@@ -155,11 +172,12 @@ def as_shape(lengths: Any) -> tuple[int, ...]:
 
 def _entry(stored: dict[str, Array], name: str, description: Any) -> Array | Quantized:
     dtype, shape = description["dtype"], as_shape(description["shape"])
-    if dtype not in (FLOAT_DTYPES if "scheme" in description else _PLAIN_DTYPES):
+    if dtype not in (FLOAT_DTYPES if "scheme" in description else PLAIN_DTYPES):
         raise ValueError(f"{name!r} has the dtype {dtype!r}")
     if "scheme" in description:
         return _unpack(stored, name, shape, dtype, as_scheme(description["scheme"]))
-    return _take(stored, name, shape, _storage(dtype)).view(numpy_dtype(dtype))
+    parts = (*shape, 2) if dtype.startswith("complex") else shape
+    return _take(stored, name, parts, _storage(dtype)).view(numpy_dtype(dtype)).reshape(shape)
 
 
 @contextmanager

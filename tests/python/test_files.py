@@ -112,6 +112,18 @@ def test_files_change_together_wherever_a_failure_comes(error, after, old, tmp_p
     assert moment > 2
 
 
+def test_old_files_that_cannot_be_put_back_are_kept_and_named(tmp_path, monkeypatch):
+    def break_down(*arguments):
+        monkeypatch.setattr(os, "rename", break_down)
+        raise OSError(errno.EIO, "broken")
+
+    write_pair(tmp_path, "old")
+    monkeypatch.setattr(os, "replace", break_down)
+    with pytest.raises(OSError, match="graph could not be put back"):
+        write_pair(tmp_path, "new")
+    assert [each.read_text() for each in tmp_path.glob("*/old")] == ["old", "old"]
+
+
 def test_each_file_goes_through_its_own_link_and_other_hard_links_keep_theirs(tmp_path):
     # On Linux this is another file system.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as far:

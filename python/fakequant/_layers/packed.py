@@ -1,100 +1,159 @@
-"""A whole model in a packed file."""
+"""Saves a whole model in a packed file. `unpack.py` loads it."""
 
 import json
 import math
-from collections.abc import Collection, Iterable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
 
-from .. import _checks, _packed
+import numpy as np
+
+from .. import _packed
 from .._adapters import Tensor
-from .._files import Array, PathLike
-from .._functional import Quantized, dequantize
-from .deployed import exporting, observed_scales, weight_codes, weight_quantizer
+from .._arrays import check_readable, is_tensor, local, obstacle_of, to_array
+from .._files import PathLike
+from .._unrounding import extremes_of, same_codes
+from . import checkpoint
+from .deployed import exporting, has_seen_data, observed_scales, weight_quantizer
 from .prepare import Models
-from .quantizer import STORED, Quantizer, _from_matrix, find_quantizers
-from .standalone import Standalone
+from .quantizer import Quantizer
+from .ranges import naming, ranges_of
+from .readers import weights_read
+from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of
+from .summary import calls
+from .unpack import Loading
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
-_Shape = tuple[int, ...]
 
 
-class Storage(Protocol):
-    """How a framework's layers hold their tensors."""
-
-    name: str
-
-    def transient_buffers(self, layer: Any) -> Collection[str]:
-        """Those that a checkpoint leaves out."""
-
-    def tensor(self, values: Array) -> Tensor: ...
-
-    def assign(self, target: Tensor, values: Tensor) -> None:
-        """In place, and into the target's dtype."""
-
-    def untie_weight(self, layer: Any) -> None:
-        """Gives the layer a weight of its own."""
+def _attributes(layer: Any, storage: Storage) -> Iterator[Tensor]:
+    """The tensors that a layer holds and a checkpoint leaves out."""
+    yield from (layer._buffers.get(key) for key in storage.transient_buffers(layer))
+    for key, value in vars(layer).items():
+        if key not in ("_parameters", "_buffers"):
+            each = value.values() if isinstance(value, dict) else value
+            yield from each if isinstance(value, dict | list | tuple) else [value]
 
 
-class _Saved(NamedTuple):
-    """A tensor of the file, ready to be assigned."""
-
-    values: Array
-    # The tensor's own, if `values` is its view as a matrix.
-    shape: _Shape
-    transposed_groups: int
-    was_packed: bool
-
-
-def _join(layer: str, name: str) -> str:
-    return f"{layer}.{name}" if layer else name
-
-
-def _rounding(quantizer: Quantizer) -> dict[str, str]:
-    return {"scheme": quantizer._plan.evaluation_scheme, "observer": quantizer._plan.observer}
-
-
-def _decode(entry: Array | Quantized, view: Any) -> _Saved:
-    if not isinstance(entry, Quantized):
-        return _Saved(entry, entry.shape, 0, False)
-    array = dequantize(entry)
-    if view is None:
-        return _Saved(array, array.shape, 0, True)
-    shape = _packed.as_shape(view["shape"])
-    groups = _checks.integer("transposed_groups", view["transposed_groups"], 0, 2**31)
-    if len(shape) < 3 or math.prod(shape) != array.size or shape[0] % max(groups, 1):
-        raise ValueError(f"codes of shape {array.shape} cannot have the view {view}")
-    return _Saved(array, shape, groups, True)
+def _overlapping(contents: Contents, storage: Storage) -> set[int]:
+    """The ids of the tensors whose memory can be read in another way than as themselves."""
+    tensors = [slots[0].tensor for slots in contents.tensors]
+    tensors += [each for layer in contents.layers.values() for each in _attributes(layer, storage)]
+    spans = [
+        (local(each).data_ptr(), math.prod(each.shape) * each.element_size(), id(each))
+        for each in tensors
+        if is_tensor(each) and not isinstance(each, np.ndarray) and not obstacle_of(each)
+    ]
+    found: set[int] = set()
+    end = last = 0
+    for start, size, key in sorted(spans):
+        if size and start < end:
+            found.update((key, last))
+        if start + size > end:
+            end, last = start + size, key
+    return found
 
 
-def _check_names(kind: str, saved: Iterable[str], own: Iterable[str]) -> None:
-    for side, lacked in ("model", set(saved) - set(own)), ("file", set(own) - set(saved)):
-        if lacked:
-            raise ValueError(f"the {side} lacks the {kind} {min(lacked)!r}")
+def _restorable(weight: Weight, original: Tensor, packed: list[Any], storage: Storage) -> Weight:
+    """With the least that lets a loader find values which each quantizer rounds to its codes."""
+
+    def suffices(weight: Weight) -> bool:
+        tensors = (storage.tensor(values, original) for values in weight.candidates())
+        return any(all(same_codes(q, codes_of(by, x)) for by, q in packed) for x in tensors)
+
+    if suffices(weight):
+        return weight
+    viewed = to_array("it", packed[0][0]._viewed(original.detach()))
+    helped = weight._replace(extremes=extremes_of(viewed, weight.codes.scheme))
+    return helped if suffices(helped) else weight._replace(original=to_array("it", original))
 
 
-def _state_shapes(name: str, quantizer: Quantizer, saved: dict[str, _Saved]) -> dict[str, _Shape]:
-    """State that has no size yet takes the file's."""
-    groups = quantizer._groups() or saved[_join(name, "count")].values.size
-    return quantizer._state_shapes(groups)
+class _Saving:
+    def __init__(self, contents: Contents, storage: Storage, called: dict[int, Any]) -> None:
+        self._contents, self._storage, self._called = contents, storage, called
+        self.tensors: dict[str, Any] = {}
+        self.header: dict[str, Any] = {"framework": storage.name, "views": {}, "quantizers": {}}
 
+    def _add(self, name: str, value: Any) -> None:
+        if self.tensors.setdefault(name, value) is not value:
+            raise ValueError(f"cannot pack {name!r}: the name is taken")
 
-def _check_tensors(
-    saved: dict[str, _Saved], own: dict[str, Tensor], quantizers: dict[str, Quantizer]
-) -> None:
-    _check_names("tensor", saved, own)
-    shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
-    for name, quantizer in quantizers.items():
-        if quantizer._observer != "dynamic":
-            state = _state_shapes(name, quantizer, saved)
-            shapes.update({_join(name, key): state[key] for key in STORED})
-    for name, each in saved.items():
-        dtype = _packed.dtype_name(name, own[name])
-        if (each.values.dtype.name, each.shape) != (dtype, shapes[name]):
-            raise ValueError(
-                f"{name!r} is {each.values.dtype} of shape {each.shape} in the file, and "
-                f"{dtype} of shape {shapes[name]} in the model"
-            )
+    def add_quantizers(self) -> None:
+        quantizers = self._contents.quantizers
+        watching = [q for q in quantizers.values() if q._keeps_range() and q._plan.role != "weight"]
+        for name, quantizer in quantizers.items():
+            for each in quantizer._state().values() if quantizer._keeps_range() else ():
+                check_readable(name or "the quantizer", each)
+        has_data = any(map(has_seen_data, watching))
+        for name, quantizer in quantizers.items():
+            state, called = checkpoint.saved(quantizer), self._called[id(quantizer)]
+            described: dict[str, Any] = {**rounding_of(quantizer), "enabled": quantizer.enabled}
+            described["header"] = state.pop(checkpoint.HEADER).astype(int).tolist()
+            self.header["quantizers"][name] = described | {"called": called}
+            if state and not (np.isfinite(state["range"]) & (state["range"] >= 0)).all():
+                # An optimizer's doing, which a loader could not tell from damage.
+                state["range"] = ranges_of(quantizer._observer, state).extremes
+            for key, values in state.items():
+                self._add(join(name, key), values)
+            # Data may have reached the others and gone around this one.
+            needs_data = not has_data if called is None else called
+            is_active = quantizer.enabled and quantizer in watching
+            if is_active and (needs_data or has_seen_data(quantizer)):
+                with exporting(name, quantizer):
+                    for field, values in observed_scales(quantizer).items():
+                        self._add(f"{name}:{field}", values)
+
+    def _packer(self, slot: Slot, read: set[int]) -> Quantizer | None:
+        """The quantizer, if the layer needs its weight only as that rounds it."""
+        quantizer = weight_quantizer(slot.layer)
+        if quantizer is None or slot.key != "weight" or id(slot.layer) in read:
+            return None
+        # A parent may read the weight of a layer that it does not call.
+        return quantizer if quantizer.enabled and self._called[id(quantizer)] is not False else None
+
+    def add_tensors(self, read: set[int]) -> None:
+        overlapping = _overlapping(self._contents, self._storage)
+        for slots in self._contents.tensors:
+            is_alone = id(slots[0].tensor) not in overlapping
+            packers = [self._packer(each, read) if is_alone else None for each in slots]
+            with ExitStack() as stack:
+                # A parent may fetch the tensors of all its sublayers.
+                parts = slots[0].name.split(".")
+                for depth in range(len(parts)):
+                    if (layer := self._contents.layers.get(".".join(parts[:depth]))) is not None:
+                        stack.enter_context(self._storage.resident(layer))
+                self._add_shared(slots, packers)
+
+    def _add_shared(self, slots: list[Slot], packers: list[Quantizer | None]) -> None:
+        tensor, weights, packed = slots[0].tensor, {}, []
+        check_readable(slots[0].name, tensor)
+        plain = [slot.name for slot, packer in zip(slots, packers, strict=True) if packer is None]
+        if plain:
+            self._add(plain[0], to_array(plain[0], tensor))
+        for slot, quantizer in zip(slots, packers, strict=True):
+            if quantizer is None:
+                continue
+            with exporting(slot.name, quantizer):
+                codes, groups = codes_of(quantizer, tensor), quantizer._plan.transposed_groups
+            packed.append((quantizer, codes))
+            weights[slot.name] = Weight(codes, tuple(tensor.shape), groups)
+            self._add(slot.name, codes)
+            if groups is not None:
+                view = {"shape": list(tensor.shape), "transposed_groups": groups}
+                self.header["views"][slot.name] = view
+        if not plain:
+            name = slots[0].name
+            weight = _restorable(weights[name], tensor, packed, self._storage)
+            for part in "extremes", "original":
+                if (values := getattr(weight, part)) is not None:
+                    self._add(f"{name}:{part}", values)
+
+    def add_extras(self) -> None:
+        for name, extras in self._contents.extras.items():
+            if extras:
+                with naming("export", name or "the model"):
+                    self._add(f"{name}:extras", self._storage.dump_extras(extras))
 
 
 class PackedModels(Generic[_Layer]):
@@ -103,147 +162,42 @@ class PackedModels(Generic[_Layer]):
     def __init__(self, models: Models[_Layer], storage: Storage) -> None:
         self._models, self._storage = models, storage
 
-    def _layers(self, model: object) -> dict[str, Any]:
-        """Each under its first name."""
-        unique: dict[int, tuple[str, Any]] = {}
-        for name, layer in self._models.stored_layers(model):
-            if isinstance(layer, Quantizer) and not isinstance(layer, Standalone):
-                raise ValueError(f"{name} is a quanter, but a packed model must come from prepare")
-            unique.setdefault(id(layer), (name, layer))
-        return dict(unique.values())
-
-    def _unpacked(
-        self, layers: dict[str, Any], packed: dict[str, Any]
-    ) -> tuple[dict[str, Tensor], dict[str, Quantizer]]:
-        """The tensors and quantizers that a file holds beside the weights of `packed` layers."""
-        replaced = {id(weight_quantizer(layer)) for layer in packed.values()}
-        tensors: dict[int, tuple[str, Tensor]] = {}
-        quantizers = {}
-        for name, layer in layers.items():
-            held = {**layer._parameters, **layer._buffers}
-            if isinstance(layer, Quantizer):
-                if id(layer) in replaced or layer._plan.role == "gradient":
-                    continue
-                quantizers[name] = layer
-            transient = self._storage.transient_buffers(layer)
-            for key, tensor in held.items():
-                if not (tensor is None or key in transient or _join(name, key) in packed):
-                    tensors.setdefault(id(tensor), (_join(name, key), tensor))
-        return dict(tensors.values()), quantizers
-
     def save_packed(self, model: _Layer, path: PathLike) -> None:
         """Writes a prepared model to one safetensors file, whole or not at all.
 
-        Quantized weights are stored as the packed codes that evaluation uses, activations as their
-        ranges and scales, and other parameters and buffers as they are.
+        Quantized weights are stored as the packed codes that evaluation uses, and all else that a
+        checkpoint keeps as it is.
 
         Raises:
-            ValueError: An observer has seen no data, or a weight holds a NaN that has no code.
+            ValueError: An observer has seen no data, a tensor has no values, or a weight holds a
+                NaN that has no code.
         """
-        layers = self._layers(model)
-        has_run = any(each._has_run for each in find_quantizers(layers.items()).values())
-
-        def is_used(quantizer: Quantizer) -> bool:
-            # As in `summary`: a parent may read a layer's weight without calling it.
-            return quantizer.enabled and (quantizer._has_run or not has_run)
-
-        packed, views = {}, {}
-        tensors: dict[str, Any] = {}
-        for name, layer in layers.items():
-            quantizer, key = weight_quantizer(layer), _join(name, "weight")
-            # A weight that is computed on each call, as by weight_norm, is rounded on each call.
-            if quantizer is not None and is_used(quantizer) and "weight" in layer._parameters:
-                with exporting(key, quantizer):
-                    packed[key], tensors[key] = layer, weight_codes(quantizer, layer.weight)
-                if (groups := quantizer._plan.transposed_groups) is not None:
-                    views[key] = {"shape": list(layer.weight.shape), "transposed_groups": groups}
-        plain, quantizers = self._unpacked(layers, packed)
-        described = {}
-        for name, quantizer in quantizers.items():
-            plan = quantizer._plan
-            described[name] = {**_rounding(quantizer), "enabled": quantizer.enabled}
-            if is_used(quantizer) and plan.observer != "dynamic" and plan.role != "weight":
-                with exporting(name, quantizer):
-                    scales = observed_scales(quantizer)
-                tensors.update({f"{name}:{field}": each for field, each in scales.items()})
-        header = {"framework": self._storage.name, "views": views, "quantizers": described}
-        _packed.write(path, tensors | plain, {"model": json.dumps(header)})
-
-    def _read(self, path: PathLike) -> tuple[dict[str, _Saved], dict[str, tuple[Any, bool]]]:
-        """The model's tensors, and each quantizer's rounding and switch."""
-        entries, metadata = _packed.read(path)
-        if "model" not in metadata:
-            raise ValueError(f"{path} holds tensors but no model; fakequant.load_packed reads it")
-        with _packed.blaming(path):
-            header = json.loads(metadata["model"])
-            framework = header["framework"]
-            described = {
-                name: (
-                    {key: each[key] for key in ("scheme", "observer")},
-                    _checks.flag("enabled", each["enabled"]),
-                )
-                for name, each in header["quantizers"].items()
-            }
-            saved = {
-                name: _decode(entry, header["views"].get(name))
-                for name, entry in entries.items()
-                # Activations' scales are for other readers: the observers' state implies them.
-                if ":" not in name or name.rpartition(":")[0] not in described
-            }
-        if framework != self._storage.name:
-            raise ValueError(f"{path} holds a {framework} model, whose layers have other layouts")
-        return saved, described
+        named, framework = self._models.stored_layers(model), self._models._framework
+        contents = Contents(named, self._storage)
+        if not contents.quantizers:
+            raise ValueError("model holds no quantizer; call prepare first")
+        framework.onload(named)
+        called = calls(framework, self._models.named_layers(model))
+        saving = _Saving(contents, self._storage, called)
+        saving.add_tensors(weights_read(named))
+        saving.add_quantizers()
+        saving.add_extras()
+        header = json.dumps(saving.header, separators=(",", ":"))
+        _packed.write(path, saving.tensors, {"model": header})
 
     def load_packed(self, model: _Model, path: PathLike) -> _Model:
         """Loads a packed model in place, and returns it. It then evaluates to the saved one's bits.
 
-        The model needs the same quantizers of activations. Packed weights take their rounded
-        values, and their own quantizers, if the model has them, are turned off.
+        The model needs the saved one's quantizers, though it may lack those of packed weights and
+        of gradients. Tensors that have no values yet, as on the meta device, get them.
 
         Raises:
-            ValueError: The file is damaged, or does not fit. The model is then unchanged.
+            ValueError: The file is damaged, or does not fit. The model is then unchanged, as it is
+                after any other error or Ctrl-C.
         """
-        layers = self._layers(model)
-        saved, described = self._read(path)
-        codes = {name for name, each in saved.items() if each.was_packed}
-        packed = {
-            _join(name, "weight"): layer
-            for name, layer in layers.items()
-            if _join(name, "weight") in codes and layer._parameters.get("weight") is not None
-        }
-
-        def targets() -> dict[str, Tensor]:
-            weights = {key: layer.weight for key, layer in packed.items()}
-            return self._unpacked(layers, packed)[0] | weights
-
-        plain, quantizers = self._unpacked(layers, packed)
-        try:
-            _check_names("quantizer", described, quantizers)
-            for name, quantizer in quantizers.items():
-                if (theirs := described[name][0]) != (ours := _rounding(quantizer)):
-                    raise ValueError(f"{name!r} has {theirs} in the file, and {ours} in the model")
-            _check_tensors(saved, targets(), quantizers)
-        except ValueError as error:
-            raise ValueError(f"{path} does not fit the model: {error}") from None
-
-        taken = set(map(id, plain.values()))
-        for layer in packed.values():
-            # Whatever shares the weight had it in float, or rounded in another way.
-            if id(layer.weight) in taken:
-                self._storage.untie_weight(layer)
-            taken.add(id(layer.weight))
-            if (replaced := weight_quantizer(layer)) is not None:
-                replaced.enabled = False
-        for name, quantizer in quantizers.items():
-            quantizer.enabled = described[name][1]
-            if quantizer._observer != "dynamic" and not quantizer._groups():
-                quantizer._allocate(_state_shapes(name, quantizer, saved))
-        # Found again, since untying and allocating make new tensors.
-        for name, target in targets().items():
-            values, shape, transposed_groups, _ = saved[name]
-            if values.dtype.name == "bfloat16":
-                values = values.astype("float32")  # The frameworks take no such array.
-            if values.size:
-                source = _from_matrix(self._storage.tensor(values), shape, transposed_groups)
-                self._storage.assign(target, source)
+        named = self._models.stored_layers(model)
+        loading = Loading(path, Contents(named, self._storage), self._storage)
+        with ExitStack() as undo:
+            loading.run(undo)
+            undo.pop_all()
         return model

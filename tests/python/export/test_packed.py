@@ -147,6 +147,31 @@ def test_plain_tensors_come_back(tmp_path):
     assert not tensors
 
 
+def test_complex_and_float8_take_the_second_version(tmp_path):
+    tensors = {"z": np.complex64([[1 + 2j, 3j], [4, 5]]).T, "one": np.array(1 - 1j)}
+    tensors["narrow"] = np.array([1, -2], ml_dtypes.float8_e4m3fn)
+    fq.save_packed(tensors, tmp_path / "p")
+    stored, metadata = raw(tmp_path / "p")
+    assert metadata["fakequant.version"] == "2"
+    assert {name: each.tolist() for name, each in stored.items()} == {
+        "z": [[[1, 2], [4, 0]], [[0, 3], [5, 0]]],
+        "one": [1, -1],
+        "narrow": [0x38, 0xC0],
+    }
+    for name, actual in fq.load_packed(tmp_path / "p").items():
+        np.testing.assert_array_equal(actual, tensors[name], strict=True)
+
+
+@pytest.mark.parametrize("value", [-1, np.nan, np.inf])
+@pytest.mark.parametrize("part", ["int8:scale", f"{SCHEMES[7]}:range", "nvfp4:tensor_scale"])
+def test_a_damaged_scale_is_refused(part, value, tmp_path):
+    stored, metadata = raw(FIXTURE)
+    stored[part][...] = value
+    safetensors.numpy.save_file(stored, tmp_path / "p", metadata)
+    with pytest.raises(ValueError, match=f"damaged: {part.split(':')[0]}.* must be finite"):
+        fq.load_packed(tmp_path / "p")
+
+
 @pytest.mark.parametrize(
     ("scheme", "bits"),
     [("mxfp4", 4.25), ("nvfp4", 4.5), ("mxfp6_e2m3", 6.25), (SCHEMES[2], 5), (SCHEMES[4], 9.625)],
@@ -162,7 +187,9 @@ def test_a_refusal_writes_nothing(tmp_path):
         (q, TypeError, "tensors must be a dict"),
         ({1: q}, TypeError, "each name in tensors must be a string"),
         ({"w": [1.0]}, TypeError, "'w' must be a NumPy array"),
-        ({"w": np.ones(2, complex)}, TypeError, "'w' must be one of .* got complex128"),
+        ({"w": np.array(["a"])}, TypeError, "'w' must be one of .* got str"),
+        ({"w": np.ma.ones(2)}, ValueError, "'w' .* masked"),
+        ({"w": dataclasses.replace(q, scale=-q.scale)}, ValueError, "'w': its scale must be"),
         ({"w": q, "w:codes": ramp()}, ValueError, "'w:codes' is taken"),
         ({"w": dataclasses.replace(q, codes=q.codes * 2)}, ValueError, "'w': .* code that int4"),
         ({"w": dataclasses.replace(q, scale=None)}, ValueError, "'w': .* needs a scale"),
@@ -176,7 +203,7 @@ def test_a_refusal_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("key", "old", "new", "message"),
     [
-        ("fakequant.version", "1", "2", "needs a newer fakequant"),
+        ("fakequant.version", "1", "3", "needs a newer fakequant"),
         ("fakequant.kind", "packed", "other", "not a 'packed' file"),
         ("tensors", "[3, 35]", f"[{2**40}, {2**40}]", "'plain' must be float32 of shape"),
         ("tensors", '"scheme": "int8"', '"scheme": "int7"', r"must be uint8 of shape \(92,\)"),
