@@ -39,6 +39,7 @@ std::optional<Reach> Summarize(Observer observer, const std::vector<Reach>& upda
     const Reach next = {Saturate(updates[i].above), Saturate(updates[i].below)};
     if (observer == Observer::kLearned) {
       if (next.above > 0 || next.below > 0) return next;
+      result = next;
     } else if (observer == Observer::kMovingAverage) {
       sums = {decay(sums.above, next.above), decay(sums.below, next.below)};
       weight = decay(weight, 1);
@@ -65,7 +66,7 @@ class Pair {
         extremes_(scheme_.symmetric ? groups_ : 2 * groups_),
         state_{Filled(extremes_, 0), Filled(groups_, 0),
                Filled(extremes_ * (observer == Observer::kWindow ? kWindow : 1), 0),
-               Filled(extremes_, -1)},
+               Filled(extremes_, -1), Filled(groups_, 0)},
         x_(device, dtype, shape),
         first_(device, ScaleTypeOf(dtype), {groups_}),
         zero_point_(device, ScaleTypeOf(dtype), {groups_}),
@@ -151,14 +152,18 @@ class Pair {
     const Values counts = state_.count.Read();
     Values ranges(2 * groups_);
     Values pending(2 * groups_, -1);
+    Values shares(groups_);
     for (int64_t group = 0; group < groups_; ++group) {
       const std::optional<Reach> range = Summarize(observer_, stored_[group]);
       EXPECT_EQ(counts[group] > 0, range.has_value()) << group;
       ranges[group] = range.value_or(Reach{}).above;
       ranges[groups_ + group] = range.value_or(Reach{}).below;
+      const bool is_learned = observer_ == Observer::kLearned;
+      const bool started = range && (!is_learned || range->above > 0 || range->below > 0);
+      shares[group] = started ? 1 : 0;
       // A learned range that has started needs no more data.
       const std::optional<Reach>& waiting = pending_[group];
-      if (!waiting || (observer_ == Observer::kLearned && range)) continue;
+      if (!waiting || (is_learned && started)) continue;
       pending[group] = Saturate(waiting->above);
       pending[groups_ + group] = Saturate(waiting->below);
     }
@@ -166,6 +171,7 @@ class Pair {
     pending.resize(extremes_);
     EXPECT_BITS(state_.range.Read(), ranges);
     EXPECT_BITS(state_.pending.Read(), pending);
+    EXPECT_BITS(state_.share.Read(), shares);
   }
 
   Device& device_;
@@ -243,19 +249,37 @@ DTYPE_TEST(ObserverStateSaturates) {
   }
 }
 
-CONTEXT_TEST(LearnedRangeIsKeptPositive) {
-  const Tensor x(device, kFloat, {4}, {1, 1, 1, 1});
-  const Tensor used(device, kFloat, {4});
-  const Pair pair(device, kFloat, {4}, "int8:axis=0", Observer::kLearned);
-  pair.state().count.Write({1, 1, 1, 1});
-  const Values driven = {3, -2, kNan, kInf};
-  const Values usable = {3, 0x1p-23, 0x1p-23, FLT_MAX};
+CONTEXT_TEST(LearnedRangeKeepsAShareOfItsStart) {
+  const Tensor x(device, kFloat, {5}, Values(5, 8));
+  const Tensor used(device, kFloat, {5});
+  Pair pair(device, kFloat, {5}, "int8:axis=0", Observer::kLearned);
+  pair.Observe(Values(5, 8), ObserverMode::kStore);
+  const Values driven = {3, 0x1p-20, -2, kNan, kInf};
+  const Values usable = {3, 0.0625, 8, 8, FLT_MAX};
   pair.state().range.Write(driven);
   for (const ObserverMode mode : {ObserverMode::kEvaluate, ObserverMode::kStore}) {
     device.Observe(x, Scheme::Parse("int8:axis=0"), Observer::kLearned, mode, pair.state(),
                    {{}, used});
     EXPECT_BITS(used.Read(), usable);
     EXPECT_BITS(pair.state().range.Read(), mode == ObserverMode::kStore ? usable : driven);
+  }
+}
+
+// A quarter of a state with the range 8, and three quarters of a blank one.
+CONTEXT_TEST(AnAverageOfStatesIsDividedByItsShare) {
+  for (const Observer observer : kObservers) {
+    Pair pair(device, kFloat, {1}, "int8", observer);
+    pair.Observe({8}, ObserverMode::kStore);
+    const ObserverTensors& state = pair.state();
+    for (const Tensor* part : {&state.range, &state.count, &state.history, &state.share}) {
+      Values values = part->Read();
+      for (double& value : values) value /= 4;
+      part->Write(values);
+    }
+    const Tensor used(device, kFloat, {1});
+    device.Observe(Tensor(device, kFloat, {1}, {100}), Scheme::Parse("int8"), observer,
+                   ObserverMode::kEvaluate, state, {{}, used});
+    EXPECT_BITS(used.Read(), {8});
   }
 }
 

@@ -1,17 +1,13 @@
 """What exporters share: above all the codes and scales of evaluation, read with no side effect."""
 
 import dataclasses
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from .._adapters import Tensor
-from .._files import PathLike, atomic_path
+from .._arrays import to_array
 from .._functional import Quantized, quantize
-from .._packed import to_array
 from .._scheme import as_scheme
 from .prepared import SLOTS, Prepared
 from .quantizer import Quantizer
@@ -37,31 +33,21 @@ def _codes(quantizer: Quantizer, x: Tensor) -> Quantized:
 
 
 def weight_codes(quantizer: Quantizer, weight: Tensor) -> Quantized:
-    """Those of a convolution's weight are a matrix, if it has blocks or tiles."""
+    """Those of a convolution's weight are a matrix, if its plan has that view."""
     return _codes(quantizer, quantizer._viewed(weight.detach()))
 
 
 def has_seen_data(quantizer: Quantizer) -> bool:
-    seen = to_array(quantizer.count) > 0
+    seen = to_array("count", quantizer.count) > 0
     return bool(seen.size and seen.all())
-
-
-def warn_of_dead_channels(name: str, quantizer: Quantizer) -> None:
-    """For a target that fixes every range, where evaluation would take x's own for these."""
-    if quantizer._keeps_range() and quantizer._plan.role != "weight":
-        dead = np.count_nonzero(to_array(quantizer.count) <= 0)
-        if dead:
-            warnings.warn(
-                f"{name or 'the layer'} has seen only zeros in {dead} of its channels. They are "
-                "exported with the range 0, while evaluation finds theirs from each input.",
-                stacklevel=2,
-            )
 
 
 def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:
     """Quantized's fields for an observer's ranges, as vectors with an item for each range."""
     if not has_seen_data(quantizer):
-        raise ValueError("it has seen no data: train or calibrate the model first")
+        raise ValueError(
+            "it has seen no data, in some channel or all: train or calibrate the model first"
+        )
     # A stand-in with the same state, whose groups are the items of a vector.
     scheme = dataclasses.replace(as_scheme(quantizer._plan.evaluation_scheme), axis=0, block=None)
     flat = object.__new__(type(quantizer))
@@ -71,7 +57,4 @@ def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:
     two_levels = plan.given == "tensor_scale"
     names = ["tensor_scale"] if two_levels else ["scale", "range", "zero_point"]
     fields = {name: getattr(q, name) for name in names}
-    return {name: np.ravel(to_array(each)) for name, each in fields.items() if each is not None}
-
-
-from .._files import atomic_files as atomic_files  # noqa
+    return {key: np.ravel(to_array(key, each)) for key, each in fields.items() if each is not None}

@@ -9,7 +9,6 @@ from .._adapters import Tensor
 from .._files import Array
 from .._functional import fake_quantize, quantize_gradient
 from .._scheme import as_scheme
-from .calls import Calls
 from .settings import Geometry, Plan, Settings
 from .watch import Watch
 
@@ -69,7 +68,6 @@ class Quantizer:
     _deferred = False
     _step_hooks: tuple[Any, ...] = ()
     _watches: tuple[Watch, ...] = ()
-    _calls: Calls | None = None
     _has_run = False
     # Whether every learned range is known to have left 0.
     _has_started = False
@@ -156,12 +154,9 @@ class Quantizer:
         """Whether x has values, and this code runs anew on each call."""
         raise NotImplementedError
 
-    def _is_in_backward(self) -> bool:
-        raise NotImplementedError
-
-    def _sample(self, x: Tensor) -> Tensor:
-        """A copy of a few values, by which to know x again."""
-        raise NotImplementedError
+    def _seed(self) -> Tensor:
+        """For stochastic rounding. With None, fake_quantize draws one."""
+        return None
 
     def _ranks(self) -> int:
         raise NotImplementedError
@@ -248,15 +243,14 @@ class Quantizer:
 
     def _store(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Observes a training call without update_on_step."""
-        if self._observer == "learned":
-            if not self._has_started and self._plan.role != "weight" and self._ranks() > 1:
-                return self._start_among_ranks(x)
-        elif self._is_eager(x):
-            if self._calls is None:
-                self._calls = Calls()
-            if self._is_in_backward():
-                return self._calls.recall(self._sample(x)) or self._observe(x, "evaluate")
-            return self._calls.note(self._sample(x), self._observe(x, "store"))
+        if self._observer != "learned":
+            return self._store_once(x)
+        if not self._has_started and self._plan.role != "weight" and self._ranks() > 1:
+            return self._start_among_ranks(x)
+        return self._observe(x, "store")
+
+    def _store_once(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Not again if the backward pass recomputes the call. PyTorch's operator sees to that."""
         return self._observe(x, "store")
 
     def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -296,7 +290,8 @@ class Quantizer:
         given = self._given(viewed)
         if not self.enabled:
             return x
-        y = fake_quantize(viewed, scheme, estimator=plan.estimator, **given)
+        seed = None if scheme == plan.evaluation_scheme else self._seed()
+        y = fake_quantize(viewed, scheme, estimator=plan.estimator, seed=seed, **given)
         if plan.transposed_groups is None:
             return y
         return _from_matrix(y, x.shape, plan.transposed_groups)

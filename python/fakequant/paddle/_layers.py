@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,13 @@ from paddle.jit.marker import force_dynamic, not_to_static
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
 from .._layers import checkpoint
-from .._layers.calls import SAMPLE_SIZE
+from .._layers.calls import Calls, sample_indices
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from . import _graphs
 from ._deployable import Deployable
-from ._observe import fold, observe
-from ._plugin import TENSOR_TYPES, dtype_name
+from ._observe import fold, observe, training_seed
+from ._plugin import check_tensor, dtype_name
 from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
 
 
@@ -32,16 +32,20 @@ def in_static_mode() -> bool:
     return not paddle.in_dynamic_mode() and not in_to_static_mode()
 
 
+@lru_cache(maxsize=256)
+def _indices(size: int, device: str) -> Tensor:
+    return paddle.to_tensor(sample_indices(size), place=device)
+
+
 def _array(entry: Any) -> Array:
     if isinstance(entry, Tensor):
         return np.array(entry.astype("float32") if entry.is_floating_point() else entry)
     return np.array(entry)
 
 
-def check_input(x: object) -> None:
+def check_input(x: Any) -> None:
     """The operators check this too, but only after the state has been given its size."""
-    if not isinstance(x, TENSOR_TYPES):
-        raise TypeError(f"x must be a Paddle tensor, got {type(x).__name__}")
+    check_tensor("x", x)
     dtype = dtype_name(x.dtype)
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {dtype}")
@@ -51,6 +55,7 @@ class PaddleQuantizer(Deployable, ExactState):
     """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
 
     _for_paddle = True
+    _calls: Calls | None = None
     # Its entries in a checkpoint.
     _entries: tuple[str, ...] = checkpoint.ENTRIES
 
@@ -96,13 +101,20 @@ class PaddleQuantizer(Deployable, ExactState):
     def _is_eager(self, x: Tensor) -> bool:
         return isinstance(x, Tensor) and paddle.in_dynamic_mode()
 
-    def _is_in_backward(self) -> bool:
-        return bool(core.eager._is_run_in_backward())
+    def _store_once(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._is_eager(x):
+            return self._observe(x, "store")
+        if self._calls is None:
+            self._calls = Calls()
+        sample = x.detach().flatten()
+        if size := sample.shape[0]:
+            sample = paddle.gather(sample, _indices(size, str(x.device)))
+        if core.eager._is_run_in_backward():
+            return self._calls.recall(sample) or self._observe(x, "evaluate")
+        return self._calls.note(sample, self._observe(x, "store"))
 
-    def _sample(self, x: Tensor) -> Tensor:
-        # Odd, so that it does not keep to one column.
-        step = int(x.size) // SAMPLE_SIZE | 1
-        return x.detach().flatten()[::step].clone()
+    def _seed(self) -> Tensor | None:
+        return training_seed()
 
     def _ranks(self) -> int:
         return dist.get_world_size() if dist.is_initialized() else 1
@@ -122,7 +134,8 @@ class PaddleQuantizer(Deployable, ExactState):
             overwrite(self._tensor(name), values)
 
     def _drop_gradient(self) -> None:
-        self._tensor("range").clear_gradient(False)
+        if isinstance(range := self._tensor("range"), Tensor):
+            range.clear_gradient(False)
 
     def _fold(self, extremes: Tensor) -> None:
         fold(extremes, self._observer, self._state())

@@ -88,7 +88,7 @@ class RangeLayer(PaddleQuantizer, Convertible):
             ) from None
 
     def _lets_through(self, x: Tensor) -> bool:
-        """A global QuantConfig also wraps layers that take token ids or masks, unlike these kinds."""
+        """A global QuantConfig wraps every layer, and some take token ids or masks."""
         if not isinstance(x, TENSOR_TYPES) or dtype_name(x.dtype) in FLOAT_DTYPES:
             return False
         owner = self._owner[0]
@@ -160,7 +160,8 @@ class RangeLayer(PaddleQuantizer, Convertible):
         return f"the '{self._settings.scheme}' quanter of {self._owner[0].full_name()}"
 
     def extra_repr(self) -> str:
-        return f"{self._settings.scheme}, observer={self._settings.observer}"
+        observer = self._plan.observer if "_plan" in vars(self) else self._settings.observer
+        return f"{self._settings.scheme}, observer={observer}"
 
 
 @force_dynamic

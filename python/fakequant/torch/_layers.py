@@ -1,6 +1,5 @@
 """The quantizing layer, and its state in checkpoints and under `to`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
@@ -14,7 +13,6 @@ from torch.fx import Proxy
 from .. import _checks
 from .._files import Array
 from .._layers import checkpoint
-from .._layers.calls import SAMPLE_SIZE
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from . import _observe
@@ -27,12 +25,6 @@ def _inference_mode(mode: bool) -> AbstractContextManager[Any]:
     # Only if needed: one that Ctrl-C leaves open resets the gradient mode when it is collected.
     is_set = mode == torch.is_inference_mode_enabled()
     return nullcontext() if is_set else torch.inference_mode(mode)
-
-
-@functools.lru_cache(maxsize=256)
-def _spread(size: int, device: torch.device) -> Tensor:
-    """Indices all over a tensor. The prime keeps them from falling in one column."""
-    return torch.arange(min(size, SAMPLE_SIZE), device=device) * (2**31 - 1) % max(size, 1)
 
 
 class FakeQuantize(Standalone, nn.Module):
@@ -79,25 +71,37 @@ class FakeQuantize(Standalone, nn.Module):
                 buffers.update({name: each.float() for name, each in buffers.items()})
         if self.pending.device != count.device:
             self.pending = torch.full_like(buffers["history"][0], NOTHING_PENDING)
+        # Faster than attributes, which a module finds only after it has failed once.
         return {
-            "range": self.range,
+            "range": buffers["range"] if "range" in buffers else self.range,
             "count": buffers["count"],
             "history": buffers["history"],
             "pending": self.pending,
             "share": buffers["share"],
         }
 
+    def _groups(self) -> int:
+        buffers: Any = self._buffers
+        return int(buffers["count"].shape[0])
+
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         original = self.pending
-        if self._plan.role == "weight" and self.count.device != x.device:
-            # A held range is made where nothing tells the weight's device.
+        if (
+            self._held
+            and self._plan.role == "weight"
+            and self.count.device != x.device
+            and not x.is_meta
+        ):
+            # A dynamic weight's quantizer had no tensor by which to follow the model.
             self.to(x.device)
         range, *rest = self._state().values()
         # Sharded training casts parameters for the time of a call.
         wide = range if range.dtype is torch.float32 else range.detach().float()
         observe = _observe.observe_traced if is_traced(x) else _observe.observe
         given = observe(x, self._plan.evaluation_scheme, self._observer, mode, wide, *rest)
-        if mode == "defer" and getattr(self, "_is_replica", False) and original is not self.pending:
+        if mode == "store" and wide is not range:
+            range.detach().copy_(wide)
+        if mode == "defer" and original is not self.pending and hasattr(self, "_is_replica"):
             # DataParallel drops its copies of the layer after each call.
             original.clamp_(min=self.pending.to(original.device))
         return given
@@ -111,12 +115,6 @@ class FakeQuantize(Standalone, nn.Module):
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():  # type: ignore[attr-defined]
             return False
         return type(x) in _PLAIN_TYPES and not x.is_meta
-
-    def _is_in_backward(self) -> bool:
-        return _observe.is_in_backward()
-
-    def _sample(self, x: Tensor) -> Tensor:
-        return x.detach().take(_spread(x.numel(), x.device))
 
     def _ranks(self) -> int:
         return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

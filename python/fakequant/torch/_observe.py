@@ -1,11 +1,15 @@
 """The native observer on torch tensors, directly and as an operator that compilers can trace."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 from .._adapters import Scales, scale_dtype
+from .._layers.calls import Calls, sample_indices
 from .._layers.quantizer import NOTHING_PENDING, check_started
 from .._scheme import as_scheme
 from ._adapter import ADAPTER
@@ -14,10 +18,8 @@ from ._memory import check_memory
 # The action of a compiled graph that cannot know beforehand whether a learned range has started.
 STORE_IF_STARTED = "store if started"
 _TRACKER = ModuleTracker()
-
-
-def is_in_backward() -> bool:
-    return bool(_TRACKER.is_bw)
+# By a layer's `pending`, which is how an operator in a graph knows the layer.
+_CALLS = WeakIdKeyDictionary()
 
 
 def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]:
@@ -29,25 +31,9 @@ def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]
     return first, x.new_empty((0,) if parsed.symmetric else shape, dtype=dtype)
 
 
-def observe(
-    x: Tensor,
-    scheme: str,
-    observer: str,
-    # Not "mode", which clashes with an argument of torch's own.
-    action: str,
-    range: Tensor,
-    count: Tensor,
-    history: Tensor,
-    pending: Tensor,
-    share: Tensor,
+def _run(
+    x: Tensor, scheme: str, observer: str, action: str, state: tuple[Tensor, ...]
 ) -> tuple[Tensor, Tensor]:
-    check_memory("x", x)
-    if action == STORE_IF_STARTED:
-        check_started(history)
-        action = "store"
-    elif action == "store" and is_in_backward():
-        # A compiled graph that a checkpoint runs again. The state holds x already.
-        action = "evaluate"
     parsed = as_scheme(scheme)
     native = parsed._native
     first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
@@ -61,12 +47,64 @@ def observe(
         native,
         observer,
         action,
-        (lend(range), lend(count), lend(history), lend(pending), lend(share)),
+        tuple(map(lend, state)),
         lend(first),
         lend(zero_point),
         ADAPTER.queue(x),
     )
     return first, zero_point
+
+
+@functools.lru_cache(maxsize=256)
+def _indices(size: int) -> Tensor:
+    return torch.from_numpy(sample_indices(size))
+
+
+def observe(
+    x: Tensor, scheme: str, observer: str, action: str, *state: Tensor, in_graph: bool = False
+) -> tuple[Tensor, Tensor]:
+    check_memory("x", x)
+    if action == STORE_IF_STARTED:
+        check_started(state[2])
+        action = "store"
+    if action != "store" or observer == "learned":
+        return _run(x, scheme, observer, action, state)
+    is_again, is_cpu = _TRACKER.is_bw, x.is_cpu
+    if not is_cpu and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph replays kernels, and none of this code.
+        return _run(x, scheme, observer, "evaluate" if is_again else action, state)
+    if (calls := _CALLS.get(state[3])) is None:
+        calls = _CALLS[state[3]] = Calls()
+    indices = _indices(x.numel())
+    sample = x.detach().take(indices if is_cpu else indices.to(x.device, non_blocking=True))
+    if is_again:
+        if (found := calls.recall(sample.cpu())) is None:
+            return _run(x, scheme, observer, "evaluate", state)
+        return found[0].to(x.device, copy=True), found[1].to(x.device, copy=True)
+    scales = _run(x, scheme, observer, action, state)
+    if is_cpu and not in_graph:
+        return calls.note(sample, scales)
+    # A graph reuses the memory of its results. These copies do not wait for the device.
+    kept = [each.to("cpu", copy=True, non_blocking=True) for each in (sample, *scales)]
+    calls.note(kept[0], (kept[1], kept[2]))
+    return scales
+
+
+def _store(
+    x: Tensor,
+    scheme: str,
+    observer: str,
+    # Not "mode", which clashes with an argument of torch's own.
+    action: str,
+    range: Tensor,
+    count: Tensor,
+    history: Tensor,
+    pending: Tensor,
+    # A program that was exported with version 1 of the state has none.
+    share: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    state = range, count, history, pending, torch.zeros_like(count) if share is None else share
+    return observe(x, scheme, observer, action, *state, in_graph=True)
 
 
 def _peek(
@@ -77,15 +115,16 @@ def _peek(
     range: Tensor,
     count: Tensor,
     history: Tensor,
-    share: Tensor,
+    share: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the actions that store nothing. It also returns what "defer" would add to `pending`."""
     pending = torch.full_like(range, NOTHING_PENDING)
-    return *observe(x, scheme, observer, action, range, count, history, pending, share), pending
+    return *_store(x, scheme, observer, action, range, count, history, pending, share), pending
 
 
+# "defer" goes through `_peek`, so no graph changes `pending` here, or passes a copy of it.
 _store_operator = torch.library.custom_op(
-    "fakequant::observe", observe, mutates_args=("range", "count", "history", "pending", "share")
+    "fakequant::observe", _store, mutates_args=("range", "count", "history", "share")
 )
 # A checkpointed graph may run this again, which it could not do with inputs that count as changed.
 _peek_operator = torch.library.custom_op("fakequant::peek", _peek, mutates_args=())

@@ -1,6 +1,7 @@
 """One of three ranks: rank.py FRAMEWORK RANK FOLDER writes what it ends up with to the folder."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -73,6 +74,25 @@ q.calibrate(
     process_group=dist.group.WORLD if framework == "torch" else dist.get_group(),
 )
 results["calibrated"] = [each for layer in layers for each in layer.range.tolist()]
+
+# Each rank learns of a failure on one.
+group = dist.group.WORLD if framework == "torch" else dist.get_group()
+try:
+    q.calibrate(layers, [tensor([1.0, 1.0])] * rank, progress=False, process_group=group)
+except (ValueError, RuntimeError) as error:
+    results["failure"] = re.search("batches is empty", str(error))[0]
+
+layer = q.FakeQuantize("int8", "learned")
+try:
+    layer(tensor([1.0]))
+except RuntimeError as error:
+    results["unstarted"] = str(error)
+q.calibrate(layer, [tensor([1.0 + rank])], progress=False)
+layer(tensor([1.0]))
+optimizer = sgd(layer.parameters())
+q.update_on_step(layer, optimizer)
+optimizer.step()
+results["calibrated alone"] = layer.range.item()
 
 model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
 overrides = {"1": {"observer": "learned"}}

@@ -197,6 +197,83 @@ def test_a_method_that_applies_to_no_layer_is_refused(f):
 
 
 @each_framework
+@pytest.mark.parametrize("observer", OBSERVERS[:3])
+def test_training_keeps_a_range_that_clips_until_it_is_freed(f, observer):
+    layer = f.q.FakeQuantize("int8", observer)
+    for share, expected in (50, 2), (75, 3):
+        calibrated(f, layer, [1, 2, 3, 4], method="percentile", percentile=share)
+        layer(f.tensor([40]))
+        assert range_of(f, layer) == pytest.approx([expected], rel=0.01)
+    f.q.freeze_observers(layer, False)
+    layer(f.tensor([40]))
+    assert range_of(f, layer)[0] > 6
+
+
+@pytest.mark.parametrize("kind", ["torch", "paddle", "QAT", "PTQ"])
+def test_a_weights_method_needs_no_weight_observer(kind, tmp_path):
+    f = TORCH if kind == "torch" else PADDLE
+    methods = {"QAT": (fqp.Quanter, QAT), "PTQ": (fqp.Observer, PTQ)}
+
+    def build():
+        if kind in methods:
+            return with_quanters(*methods[kind])
+        return f.q.prepare(network(f), "int4:axis=out", "int8:axis=in")
+
+    def ranges(model):
+        if kind in methods:
+            return f.array(model[0].weight_quanter.scales())
+        # The largest code is 7, and no clipped weight is left unless it is negative.
+        rounded = f.array(model[0].weight_quantizer(model[0].weight.abs()))
+        return rounded.reshape(6, -1).max(1)
+
+    magnitudes = np.abs(f.array(network(f)[0].weight)).reshape(6, -1)
+    median = np.percentile(magnitudes, 50, axis=1, method="inverted_cdf")
+    options = {"weight_method": "percentile", "percentile": 50, "progress": False}
+    model = f.q.calibrate(build(), [images(f)], **options)
+    f.q.save_calibration(model, tmp_path / "ranges")
+    for each in model, f.q.load_calibration(build(), tmp_path / "ranges"):
+        each(images(f))
+        np.testing.assert_allclose(ranges(each), median, rtol=0.01)
+    f.q.calibrate(model, [images(f)], progress=False)
+    np.testing.assert_allclose(ranges(model), magnitudes.max(1), rtol=1e-6)
+
+
+def test_a_calibrated_observer_stops_recording():
+    model = fqp.calibrate(with_quanters(fqp.Observer, PTQ), [images(PADDLE)], progress=False)
+    model(images(PADDLE, size=9))
+    expected = np.abs(images(PADDLE).numpy()).max((0, 2, 3))
+    assert_same_bits(model[0].activation_quanter.scales().numpy(), expected)
+
+
+@each_framework
+def test_kl_takes_each_side_of_an_unsigned_format(f):
+    x = outliers(0)[:, 0].astype(np.float32) + 1
+    expected = []
+    for side in x, -x:
+        calibrator = fq.Calibrator("uint8", "kl")
+        calibrator.update(side)
+        expected.append([calibrator.result().range])
+    assert range_of(f, calibrated(f, f.q.FakeQuantize("uint8"), x, method="kl")) == expected
+
+
+@each_framework
+def test_a_tuple_is_ambiguous_if_forward_could_take_its_second_item(f):
+    class Masked(f.Layer):
+        def __init__(self):
+            super().__init__()
+            self.quantizer = f.q.FakeQuantize("int8")
+
+        def forward(self, x, mask=1):
+            return self.quantizer(x * mask)
+
+    model, batch = Masked(), (f.tensor([1, 9]), f.tensor([1, 0]))
+    with pytest.raises(ValueError, match=r"ambiguous.*Masked\.forward.*model\(\*batch\)"):
+        f.q.calibrate(model, [batch], progress=False)
+    f.q.calibrate(model, [batch[:1]], progress=False)
+    assert range_of(f, model.quantizer) == [9]
+
+
+@each_framework
 def test_frozen_and_unreached_layers_stay(f):
     model = f.nn.Sequential(*(f.q.FakeQuantize("int8") for _ in range(4)))
     model(f.tensor([5]))

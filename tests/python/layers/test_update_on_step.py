@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from accelerate import Accelerator
 from layers.frameworks import PADDLE, TORCH, each_framework, gradients_of, images, network, state_of
 
 
@@ -96,6 +97,86 @@ def test_a_copy_and_a_removed_hook_store_every_call(f):
         assert range_of(f, each) == 3
 
 
+def train(f, model, optimizers, size, count=1):
+    for _ in range(count):
+        model(f.tensor([[size]])).sum().backward()
+        for each in optimizers:
+            each.step()
+            f.clear(each)
+
+
+@each_framework
+def test_another_optimizer_is_refused_until_it_is_named(f):
+    model, _old, _ = stepped(f, "running_max")
+    optimizer = f.sgd(model.parameters(), 0.01)
+    with pytest.raises(RuntimeError, match="another optimizer than update_on_step was given"):
+        train(f, model, [optimizer], 3, count=20)
+    f.q.update_on_step(model, optimizer)
+    train(f, model, [optimizer], 5, count=20)
+    assert range_of(f, model) == 5
+
+
+@each_framework
+def test_long_accumulation_is_not_taken_for_another_optimizer(f):
+    model, optimizer, _ = stepped(f, "running_max")
+    train(f, model, [], 3, count=30)
+    optimizer.step()
+    assert range_of(f, model) == 3
+
+
+@each_framework
+@pytest.mark.parametrize("removed", [0, 1])
+def test_one_of_two_hooks_can_go(f, removed):
+    model, optimizer, first = stepped(f)
+    hooks = [first, f.q.update_on_step(model, optimizer)]
+    hooks.pop(removed).remove()
+    model(f.tensor([[3]]))
+    assert range_of(f, model) == 0
+    optimizer.step()
+    assert range_of(f, model) == 3
+    hooks[0].remove()
+    assert "step" not in vars(optimizer)
+
+
+@each_framework
+def test_two_optimizers_side_by_side_step_a_learned_range_once(f):
+    model = f.q.prepare(f.nn.Linear(1, 1), activation="int8", observer="learned")
+    optimizers = [f.sgd([each], 1.0) for each in (model.weight, model.bias)]
+    for each in optimizers:
+        f.q.update_on_step(model, each)
+    for size in 8, 100:
+        model.input_quantizer(f.tensor([size])).sum().backward()
+        for each in optimizers:
+            each.step()
+        for each in optimizers:
+            f.clear(each)
+    assert range_of(f, model) == pytest.approx(7)
+
+
+@each_framework
+def test_a_copied_optimizer_steps_the_copied_model(f):
+    model = f.q.prepare(f.nn.Linear(1, 1), activation="int8")
+    optimizer = f.sgd(model.parameters(), 0.1)
+    f.q.update_on_step(model, optimizer)
+    twin, twins_optimizer = copy.deepcopy((model, optimizer))
+    before = state_of(f, model)
+    model(f.tensor([[9]])).sum().backward()
+    train(f, twin, [twins_optimizer], 3)
+    assert state_of(f, model) == before
+    assert range_of(f, twin) == 3 and state_of(f, twin)["bias"] != before["bias"]
+
+
+def test_accelerates_optimizer_steps_once_for_each_accumulation():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = TORCH.q.prepare(torch.nn.Linear(1, 1), activation="int8")
+    model, optimizer = accelerator.prepare(model, TORCH.sgd(model.parameters()))
+    TORCH.q.update_on_step(model, optimizer)
+    for size, expected in (5, 0), (1, 5):
+        with accelerator.accumulate(model):
+            train(TORCH, model, [optimizer], size)
+        assert range_of(TORCH, model) == expected
+
+
 @pytest.mark.parametrize("kind", ["torch", "fused", "paddle", "minimize"])
 def test_a_step_that_loss_scaling_skips_stores_nothing(kind):
     f = TORCH if kind in ("torch", "fused") else PADDLE
@@ -162,6 +243,9 @@ def test_ranks_agree(framework, tmp_path):
     assert first["ranges"] == [4, 4]
     assert first["collectives"] == 1
     assert first["calibrated"] == pytest.approx([2, 8, 8], rel=0.01)
+    assert "update_on_step" in first["unstarted"]
+    assert first["calibrated alone"] == 3
+    assert first["failure"] == "batches is empty"
     assert "has no size yet" in first["refusal"]
     # The largest input of the last rank, whose accumulated batches come in falling order.
     assert first["parallel"]["0.input_quantizer.range"] == [6, 6]

@@ -298,6 +298,14 @@ def test_a_global_configuration_also_wraps_layers_without_weights(method, factor
     assert_same(model[1]._observer.scales(), model[0](images()).abs().max()[None])
 
 
+def test_a_global_configuration_lets_token_ids_through():
+    model, ids = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 1)), paddle.to_tensor([[0, 4]])
+    model.eval()
+    observed = PTQ(QuantConfig(fqp.Observer("int8"), fqp.Observer("int8"))).quantize(model)
+    assert_same(observed(ids), model(ids))
+    assert_same(observed[1].activation_quanter.scales(), model[0](ids).abs().max()[None])
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
