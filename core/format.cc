@@ -40,19 +40,6 @@ void CheckBetween(const char* name, int value, int least, int most) {
   }
 }
 
-// Libraries disagree on what "e4m3" and "fp8" mean, so a part of a name is never guessed at.
-void FailIfPartOfNames(std::string_view given, const std::string& text) {
-  const std::string part = std::regex_replace(text, std::regex("^(b?)fp?(?=\\d)"), "$1float");
-  if (!std::regex_search(part, std::regex(R"(^(float\d+_?)?e\dm\d|^b?float\d+$)"))) return;
-  std::vector<std::string> candidates;
-  for (const auto& [name, format] : NamedFloats()) {
-    if (name.find(part) != std::string::npos && !format.is_scale_only()) candidates.push_back(name);
-  }
-  if (candidates.empty()) return;
-  Fail("format '", given, candidates.size() > 1 ? "' is ambiguous" : "' is incomplete",
-       "; use the full name: ", internal::Join(candidates));
-}
-
 }  // namespace
 
 Format Format::Int(int bits, bool is_signed, bool narrow) {
@@ -103,7 +90,6 @@ std::optional<Format> internal::FindFormat(std::string_view name) {
     return Format::Float(std::stoi(parts[1]), std::stoi(parts[2]), std::stoi(parts[3]),
                          ParseSpecials(parts[4].str()));
   }
-  FailIfPartOfNames(name, text);
   return std::nullopt;
 }
 
@@ -112,7 +98,7 @@ Format Format::Parse(std::string_view name) {
   if (internal::IsSchemeText(name)) {
     Fail("format '", name, "' has scales, so it is a scheme: use fake_quantize or quantize");
   }
-  internal::FailUnknown("format", name, Names());
+  internal::FailMisspelt("format", name, Names());
 }
 
 std::vector<std::string> Format::Names() {

@@ -10,13 +10,18 @@
 
 namespace fakequant::internal {
 
-// Nothing for an unknown name. Throws for an ambiguous one, or for widths out of range.
+// Nothing for an unknown name. Throws for widths out of range.
 std::optional<Format> FindFormat(std::string_view name);
 
 // Whether it is a scheme's name, or has a scheme's options.
 bool IsSchemeText(std::string_view text);
 
 using Names = std::vector<std::string>;
+
+size_t EditDistance(std::string_view a, std::string_view b);
+
+// Throws for a format or scheme that is not among `names`, and says what it may have meant.
+[[noreturn]] void FailMisspelt(std::string_view what, std::string_view given, const Names& names);
 
 inline const Names& NamesOf(Specials /*tag*/) {
   static const Names kNames = {"ieee", "fn", "fnuz", "none"};

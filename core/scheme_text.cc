@@ -27,10 +27,13 @@ Scheme Blocks(const char* format, int64_t length, ScaleFormat scale_format) {
 
 const std::vector<std::pair<std::string, Scheme>>& NamedSchemes() {
   static const std::vector<std::pair<std::string, Scheme>> kSchemes = {
+      // Of two names for one scheme, the later is the one that is printed.
+      {"mxfp8_e4m3", Blocks("float8_e4m3fn", 32, ScaleFormat::kE8m0)},
       {"mxfp8", Blocks("float8_e4m3fn", 32, ScaleFormat::kE8m0)},
       {"mxfp8_e5m2", Blocks("float8_e5m2", 32, ScaleFormat::kE8m0)},
       {"mxfp6_e2m3", Blocks("float6_e2m3fn", 32, ScaleFormat::kE8m0)},
       {"mxfp6_e3m2", Blocks("float6_e3m2fn", 32, ScaleFormat::kE8m0)},
+      {"mxfp4_e2m1", Blocks("float4_e2m1fn", 32, ScaleFormat::kE8m0)},
       {"mxfp4", Blocks("float4_e2m1fn", 32, ScaleFormat::kE8m0)},
       {"mxint8", Blocks("int8", 32, ScaleFormat::kE8m0)},
       {"nvfp4", Blocks("float4_e2m1fn", 16, ScaleFormat::kE4m3)},
@@ -46,7 +49,7 @@ Scheme ParseHead(const std::string& head) {
   if (!format) {
     std::vector<std::string> names = Format::Names();
     for (const auto& [name, scheme] : NamedSchemes()) names.push_back(name);
-    internal::FailUnknown("format or scheme", head, names);
+    internal::FailMisspelt("format or scheme", head, names);
   }
   Scheme scheme;
   scheme.format = *format;
@@ -108,6 +111,8 @@ void SetOption(std::string_view key, std::string_view value, Scheme& scheme) {
     scheme.scale_rule = ParseOptional<ScaleRule>(key, value);
   } else if (key == "arithmetic") {
     scheme.arithmetic = ParseOptional<Arithmetic>(key, value);
+  } else if (key.rfind("group", 0) == 0 || key == "g") {
+    Fail("unknown scheme option '", key, "'; write block=", value);
   } else {
     internal::FailUnknown(
         "scheme option", key,
@@ -150,7 +155,8 @@ Scheme Scheme::Parse(std::string_view text) {
        SplitOptions(colon == std::string::npos ? "" : plain.substr(colon + 1))) {
     const size_t equals = option.find('=');
     if (equals == std::string::npos) {
-      Fail("a scheme option is written name=value, got '", option, "' in '", text, "'");
+      Fail("a scheme option is written name=value, such as axis=0 (per channel), block=32 or ",
+           "symmetric=false, got '", option, "' in '", text, "'");
     }
     const std::string key = option.substr(0, equals);
     if (!seen.insert(key).second) Fail("scheme option ", key, " is given twice in '", text, "'");

@@ -18,6 +18,8 @@ TEST(Format, NamesReadBack) {
   EXPECT_TRUE(Format::Parse("Float8_E4M3FN") == Format::Float(4, 3, 7, Specials::kFn));
   EXPECT_EQ(Format::Float(5, 3).name(), "e5m3b15_ieee");
   EXPECT_TRUE(Refuses([] { Format::Parse("e4m3"); }, "float8_e4m3fn"));
+  EXPECT_TRUE(Refuses([] { Format::Parse("half"); }, "write float16"));
+  EXPECT_TRUE(Refuses([] { Format::Parse("e5m3"); }, "e5m3b15_ieee"));
   EXPECT_TRUE(Refuses([] { Format::Parse("bflot16"); }, "bfloat16"));
   EXPECT_TRUE(Refuses([] { Format::Int(17); }, "bits"));
 }

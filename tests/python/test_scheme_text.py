@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import re
 
 import fakequant as fq
 import ml_dtypes
@@ -25,6 +26,8 @@ SPELLINGS = [
     ("float8_e4m3fn:block=128 X 64", fq.Scheme(E4M3, block=(128, 64))),
     ("int8:block=-1,rounding=Toward_Zero", fq.Scheme("int8", block=-1, rounding="toward_zero")),
     ("int8:axis=out", fq.Scheme("int8", axis="out")),
+    ("MXFP8_E4M3", fq.Scheme(E4M3, block=32, scale_format=E8M0)),
+    ("mxfp4_e2m1", fq.Scheme("float4_e2m1fn", block=32, scale_format=E8M0)),
     ("NVFP4", fq.Scheme("float4_e2m1fn", block=16, scale_format=E4M3)),
     ("mxfp4:block=16", fq.Scheme("float4_e2m1fn", block=16, scale_format=E8M0)),
     (
@@ -54,6 +57,39 @@ def many_schemes():
 def test_text_means_the_keywords(text, scheme):
     assert fq.Scheme(text) == scheme
     assert hash(fq.Scheme(text)) == hash(scheme)
+
+
+HINTS = {
+    "half fp16 F16 torch.float16": ["float16"],
+    "bf16 bfloat paddle.bfloat16": ["bfloat16"],
+    "float fp32 float64": ["float32"],
+    "fp4 e2m1 FP4-E2M1 float4_e2m1fn_x2": ["float4_e2m1fn"],
+    "fp8_e4m3fn e4m3fn float8e4m3fn": [E4M3, "float8_e4m3fnuz"],
+    "fp6 float6": ["float6_e2m3fn", "float6_e3m2fn"],
+    "mxfp6 MX-FP6": ["mxfp6_e2m3", "mxfp6_e3m2"],
+    "mx_fp8 mxfp8_e4m3fn": ["mxfp8"],
+    "mxint4": [f"int4:block=32,scale_format={E8M0}"],
+    "nv_fp4 nvfp4_e2m1": ["nvfp4"],
+    "qint8 i8 8bit int_8 8": ["int8"],
+    "quint8 u8": ["uint8"],
+    "int4_g128 int4-gs128 w4a16_g128 w4g128": ["int4:block=128"],
+    "W4A16": ["int4:axis=out", "int4:block=128"],
+    "w4a8": ["int4:axis=out", "int8"],
+    "e5m3": ["e5m3b15_ieee"],
+    "tf32": ["e8m10b127_ieee"],
+    "nf4 q4_0 Q4_K_M": [],
+}
+
+
+@pytest.mark.parametrize(("spellings", "meant"), HINTS.items())
+def test_another_librarys_spelling_gets_the_right_names_and_no_others(spellings, meant):
+    for typed in spellings.split():
+        with pytest.raises(ValueError, match=typed.lower()) as caught:
+            fq.Scheme(typed)
+        advice = str(caught.value).partition("; ")[2]
+        assert re.findall(r"\b[a-z]+\d[\w:=,]*\b", advice) == meant, typed
+    for each in meant:
+        fq.Scheme(each)
 
 
 def test_text_parses_back_to_an_equal_scheme():
