@@ -43,7 +43,10 @@ Extent Search(const Calibration& calibration, const Histogram& histogram,
   const auto tail = [&](int side) {
     return side < histogram.sides() ? SearchPercentile(histogram, side, calibration.percentile) : 0;
   };
-  return {tail(1), tail(0)};
+  const Extent tails = {tail(1), tail(0)};
+  // In sparse data, such as one-hot rows, even the tails are zeros, and that range would erase it.
+  const bool erases = calibration.percentile > 50 && tails.below == 0 && tails.above == 0;
+  return erases ? extremes : tails;
 }
 
 }  // namespace

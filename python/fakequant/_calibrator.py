@@ -1,6 +1,6 @@
 """Choosing a scheme's scales from a stream of tensors."""
 
-import threading
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 
 from . import _checks, _core
 from ._adapters import Scales, Tensor
+from ._forks import fork_safe_lock
 from ._functional import quantize
 from ._lending import Loan, borrow, outside_graphs
 from ._scheme import Scheme, SchemeLike, as_scheme
 
 # Of pickled histograms. It rises when funcs/histogram.h or ChooseBinning changes what a cell means.
 _LAYOUT_VERSION = 1
+_MOST_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Calibrator:
 
     `method` is "abs_max", "percentile" (by default 99.99), "mse" or "kl". NaN and inf are left out.
     The result does not depend on how the data is ordered, or shared among calibrators that are then
-    merged. A calibrator can be pickled, and used from several threads.
+    merged. A calibrator can be pickled, and used from several threads and after a fork.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class Calibrator:
         )
         # A NumPy array under None, and a tensor under each GPU that has counted.
         self._histograms: dict[object, Tensor] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @property
     def scheme(self) -> Scheme:
@@ -94,6 +96,12 @@ class Calibrator:
         shape = tuple(self._native.histogram_shape(x.shape))
         if 0 in x.shape:
             return
+        if (size := 8 * math.prod(shape)) > _MOST_BYTES:
+            raise ValueError(
+                f"{self!r} would need {size / 2**30:.1f} GiB for {shape[0]:,} channels, over the "
+                f"limit of {_MOST_BYTES // 2**30} GiB; check the axis, use method 'abs_max', or "
+                "calibrate some of the channels at a time"
+            )
         native = self._native
         if loan.axis != axis:
             moved = replace(self._scheme, axis=loan.axis)

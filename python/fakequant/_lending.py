@@ -10,6 +10,7 @@ import numpy as np
 
 from . import _checks, _numpy_adapter
 from ._adapters import FLOAT_DTYPES, Tensor, adapter_for, scale_dtype
+from ._arrays import check_readable, local
 from ._direct import Direct
 
 P = ParamSpec("P")
@@ -61,9 +62,8 @@ def _paddle_values(x: Tensor, dtype: str) -> Any:
         raise _checks.wrong_type("x", "a tensor that holds data, outside a static graph", x)
     if 0 in x.shape:
         return np.empty(x.shape, scale_dtype(dtype))
-    if not (x.is_dense() and x._is_initialized()):
-        raise ValueError("x must be a dense tensor that holds data")
-    return paddle.utils.dlpack.to_dlpack(x.detach().cpu().contiguous())
+    check_readable("x", x)
+    return paddle.utils.dlpack.to_dlpack(local(x).detach().cpu().contiguous())
 
 
 def borrow(x: Tensor, axis: Any) -> Loan:

@@ -182,6 +182,44 @@ CONTEXT_TEST(HistogramsOfACapturedGraphGiveThePercentile) {
   }
 }
 
+double Calibrated(Device& device, const Calibration& calibration, const Values& values) {
+  const Tensor histograms = NoCounts(device, calibration, ShapeOf(values));
+  device.Histogram(Tensor(device, DType::kFloat64, ShapeOf(values), values), calibration,
+                   histograms);
+  const std::vector<int64_t> cells = Cells(device, histograms);
+  double low = 0, high = 0;
+  SearchHistograms(calibration, {cells.data(), histograms.shape()}, {&low, {1}}, {&high, {1}});
+  return high;
+}
+
+CONTEXT_TEST(KlCutsOffOnlyATail) {
+  constexpr int kCount = 4000;
+  Values far, exponential, peaked;
+  for (int i = 0; i < kCount; ++i) {
+    const double share = (i + 0.5) / kCount;
+    far.push_back(0.2 + 0.8 * share);
+    exponential.push_back(-std::log(share));
+    // As from a softmax: nearly all are tiny, and the few others carry the signal.
+    peaked.push_back(i % 200 == 0 ? 0.5 + share / 2 : std::pow(share, 8) / 15);
+  }
+  for (const char* scheme : {"int2", "int4", "int8"}) {
+    for (const Values& values : {far, exponential, peaked}) {
+      EXPECT_GE(Calibrated(device, Make(scheme, Method::kKl), values), SortedPercentile(values, 99))
+          << scheme;
+    }
+  }
+  EXPECT_GT(Calibrated(device, Make("int8", Method::kKl), peaked), 0.5);
+  EXPECT_LT(Calibrated(device, Make("int4", Method::kKl), exponential), exponential[0]);
+}
+
+CONTEXT_TEST(APercentileDoesNotEraseSparseData) {
+  Values one_hot(200);
+  one_hot[7] = 3;
+  Calibration calibration = Make("int8", Method::kPercentile);
+  calibration.percentile = 99;
+  EXPECT_EQ(Calibrated(device, calibration, one_hot), 3);
+}
+
 CONTEXT_TEST(HistogramsOfAnotherShapeAreRefused) {
   const Calibration calibration = Make("int8", Method::kKl, 0);
   const Tensor histograms(device, DType::kInt64, calibration.HistogramShape({2, 3}));

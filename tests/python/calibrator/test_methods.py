@@ -197,6 +197,39 @@ def test_kl_picks_the_least_divergence(x, format, levels):
         assert divergences[float(range)] == pytest.approx(min(divergences.values()), abs=1e-9)
 
 
+def ordinary_data():
+    rng = generator("ordinary")
+    z = rng.standard_normal(50_000)
+    powers = np.exp(3 * z).reshape(-1, 1000)
+    kinds = {
+        "far from 0": rng.uniform(0.2, 1, z.size),
+        "narrow": 10 + z / 10,
+        "two modes": z / 20 + rng.choice([1, 5], z.size),
+        "few values": rng.choice([0.1, 0.11, 0.5, 1], z.size, p=[0.6, 0.1, 0.2, 0.1]),
+        "constant": np.full(9, 0.7),
+        "relu6": np.clip(3 * z, 0, 6),
+        "sigmoid": 1 / (1 + np.exp(-8 * z)),
+        "softmax": (powers / powers.sum(axis=1, keepdims=True)).ravel(),
+        "one-hot": np.eye(1, z.size)[0],
+        "small": z[:500],
+    }
+    return {name: each.astype(np.float32) for name, each in kinds.items()}
+
+
+@pytest.mark.parametrize("format", ["int2", "int4", "int8", "uint8"])
+def test_no_method_ruins_ordinary_data(format):
+    for name, values in ordinary_data().items():
+        results = {method: calibrate(values, format, method) for method in METHODS}
+        error = {method: errors(values, each) for method, each in results.items()}
+        for method in "kl", "percentile":
+            kept = np.maximum(values, 0) if format == "uint8" else abs(values)
+            assert np.mean(kept > results[method].range) <= 0.01, (name, method)
+            assert results[method].range > 0, (name, method)
+        # Neither search can see where in its bin a value lies, as for a sigmoid's pile near 1.
+        assert error["kl"] <= 5 * error["abs_max"] + 1e-12, name
+        assert error["mse"] <= 1.3 * error["abs_max"] + 1e-12, name
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("dtype", "power"), [("f4", -90), ("f4", 120), ("f8", -900), ("f8", 1000)])
 def test_scaling_the_data_scales_the_range(method, dtype, power):

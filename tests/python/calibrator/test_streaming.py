@@ -168,6 +168,41 @@ def test_threads_may_share_a_calibrator():
     assert_same_counts(calibrator, fed(setting, *batches))
 
 
+def test_a_fork_during_another_threads_update():
+    run_python("""
+import os, signal, threading, numpy as np, fakequant as fq
+fq.set_num_threads(2)
+x = np.linspace(1, 2, 2**20, dtype="float32")
+calibrator, done = fq.Calibrator("int8", "kl"), threading.Event()
+calibrator.update(x)
+
+def feed():
+    while not done.is_set():
+        calibrator.update(x)
+
+thread = threading.Thread(target=feed)
+thread.start()
+statuses = []
+for _ in range(4):
+    if not os.fork():
+        signal.alarm(20)
+        calibrator.update(x)
+        counts = calibrator.__getstate__()[2][0, 5:]
+        os._exit(int(counts.sum() % x.size != 0 or calibrator.result().range < 1.9))
+    statuses.append(os.wait()[1])
+done.set()
+thread.join()
+assert statuses == [0] * 4, statuses
+""")
+
+
+def test_too_many_channels_are_refused_before_they_take_memory():
+    x = np.ones((1, 2_000_000), np.float32)
+    with pytest.raises(ValueError, match="2,000,000 channels, over the limit of 4 GiB"):
+        fed(("int8:axis=1", "mse"), x)
+    assert fed(("int8:axis=1", "abs_max"), x[:, :300_000]).result().range.min() == 1
+
+
 def test_an_interrupted_update_counts_all_or_nothing():
     setting, x = SETTINGS[3], varied((200_000, 5))
     calibrator, finished = fed(setting), 0

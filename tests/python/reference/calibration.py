@@ -45,13 +45,22 @@ def least_asymmetric_error(values, bits):
 
 
 def divergences(magnitudes, levels):
-    """The KL divergence of each candidate that has a finite one, by its range."""
+    """The KL divergence of each candidate, by its range."""
     limit = 2.0 ** np.frexp(magnitudes.max())[1]
     counts = np.histogram(magnitudes[magnitudes > 0].astype(np.float64), 2048, (0, limit))[0]
+    middles = np.arange(2048) + 0.5
+
+    def squared_error(kept):
+        step = kept / (levels - 1)
+        return counts @ (middles - np.minimum(np.round(middles / step), levels - 1) * step) ** 2
+
+    most_error = 4 * squared_error(np.flatnonzero(counts)[-1] + 1)
     result = {}
     for kept in range(levels, 2049):
         inside = counts[:kept]
-        if inside[-1] == 0:
+        if inside[-1] == 0 or counts[kept:].sum() > counts.sum() / 100:
+            continue
+        if squared_error(kept) > most_error:
             continue
         p = inside.astype(np.float64)
         p[-1] += counts[kept:].sum()
