@@ -1,7 +1,7 @@
 """Measures one tensor, or one layer's input over many batches, under several schemes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +9,39 @@ import numpy as np
 from .. import _core
 from .._adapters import FLOAT_DTYPES
 from .._formats import finfo
+from .._layers.settings import Settings, Site
 from .._numpy_adapter import ADAPTER
 from .._scheme import Scheme, SchemeLike, as_scheme
 from .entries import Entry
 from .grid import count_on_grid
 
 
-def labelled(schemes: SchemeLike | Iterable[SchemeLike]) -> dict[str, Scheme]:
+class Choice(NamedTuple):
+    """A scheme as `fake_quantize` reads it, and as `prepare` does."""
+
+    plain: Scheme
+    settings: Settings
+
+
+def _settings(scheme: SchemeLike) -> Settings:
+    return Settings.checked(scheme, "dynamic", 1, None)
+
+
+def labelled(schemes: SchemeLike | Iterable[SchemeLike]) -> dict[str, Choice]:
     """Each distinct scheme, by its text."""
     several = isinstance(schemes, Iterable) and not isinstance(schemes, str)
     given: Any = schemes if several else [schemes]
-    parsed = [as_scheme(each) for each in given]
-    if not parsed:
+    chosen = {}
+    for each in given:
+        choice = Choice(as_scheme(each), _settings(each))
+        label = str(choice.plain)
+        # The shortest text leaves out the one default that layers do not share.
+        if _settings(label).scheme != choice.settings.scheme:
+            label += f"{',' if ':' in label else ':'}symmetric=true"
+        chosen[label] = choice
+    if not chosen:
         raise ValueError("schemes must hold at least one scheme, got none")
-    return {str(each): each for each in parsed}
+    return chosen
 
 
 class Sums(NamedTuple):
@@ -60,17 +79,39 @@ def values_of(entry: Entry) -> np.ndarray:
     return dense
 
 
+def _viewed(x: np.ndarray, transposed_groups: int | None) -> np.ndarray:
+    """A convolution's weight as (out, everything else), if its plan asks for that."""
+    if transposed_groups is None:
+        return x
+    rows = len(x)
+    if transposed_groups:
+        rows = transposed_groups * x.shape[1]
+        x = x.reshape(transposed_groups, -1, x.shape[1], math.prod(x.shape[2:])).swapaxes(1, 2)
+    return np.ascontiguousarray(x).reshape(rows, -1)
+
+
 class Probe:
-    def __init__(self, name: str, schemes: Mapping[str, Scheme]) -> None:
-        self.name, self.schemes = name, schemes
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.shape: tuple[int, ...] = ()
         self.dtype = ""
         # Why there are no sums, where a scheme has none and was not refused.
         self.reason = "not called"
         # Each by the scheme's label.
+        self.schemes: dict[str, Scheme] = {}
+        self._views: dict[str, int | None] = {}
         self._sums: dict[str, Sums] = {}
         self.refusals: dict[str, str] = {}
         self.histograms: dict[str, np.ndarray] = {}
+
+    def add_scheme(self, label: str, scheme: Scheme) -> None:
+        self.schemes[label] = scheme
+        if isinstance(scheme.axis, str):
+            self.refusals[label] = f"no axis {scheme.axis!r}: it is not a layer's weight"
+
+    def add_as_prepared(self, label: str, settings: Settings, site: Site, for_paddle: bool) -> None:
+        plan = settings.plan(site, for_paddle)
+        self.schemes[label], self._views[label] = as_scheme(plan.scheme), plan.transposed_groups
 
     @property
     def sums(self) -> dict[str, Sums]:
@@ -80,22 +121,24 @@ class Probe:
         """Adds to the sums, and returns the values unless they were skipped."""
         if reason := entry.reason_to_skip():
             self.reason = reason
+            if not self._sums:
+                self.refusals.clear()  # The one reason serves every scheme.
             return None
         self.shape, self.dtype = entry.shape, entry.dtype
         x = values_of(entry)
-        scratch = ADAPTER.lend(np.empty_like(x))
+        scratch = np.empty_like(x)
         for label, scheme in self.schemes.items():
             if label in self.refusals:
                 continue
+            viewed = _viewed(x, self._views.get(label))
             try:
-                bits = _stored_bits(scheme, x.shape)
+                bits = _stored_bits(scheme, viewed.shape)
             except ValueError as error:
                 self.refusals[label] = str(error)
                 self._sums.pop(label, None)
                 continue
-            sums = Sums(
-                *_core.measure_error(ADAPTER.lend(x), scheme._native, scratch), x.size, bits
-            )
+            source, target = ADAPTER.lend(viewed), ADAPTER.lend(scratch.reshape(viewed.shape))
+            sums = Sums(*_core.measure_error(source, scheme._native, target), x.size, bits)
             if not sums.finite:
                 self.reason = "no finite value"
             self._sums[label] = self._sums.get(label, Sums()).plus(sums)
@@ -104,7 +147,8 @@ class Probe:
     def count(self, x: np.ndarray) -> None:
         """Adds values that were measured to the histograms."""
         for label, sums in self.sums.items():
-            counts = count_on_grid(x, self.schemes[label], sums.finite == sums.values)
+            viewed = _viewed(x, self._views.get(label))
+            counts = count_on_grid(viewed, self.schemes[label], sums.finite == sums.values)
             self.histograms[label] = self.histograms.get(label, 0) + counts
 
     def least_snr_db(self) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from .._files import PathLike, atomic_path
+from .._files import PathLike, atomic_files, destination
 from .probe import Probe, Sums
 from .report import render
 from .rows import Row, row_of, rows_of, skipped_of
@@ -18,6 +18,16 @@ _HEADINGS = ("Scheme", "SNR (dB)", "Clipped", "Flushed", "Bits/value")
 def _figures(row: Row) -> tuple[str, ...]:
     shares = percent(row.clipped), percent(row.flushed)
     return row.scheme, decibels(row.snr_db), *shares, f"{row.bits_per_value:.3f}"
+
+
+def check_page_path(path: PathLike) -> None:
+    """A slip of the hand must not cost a checkpoint, its index or its configuration."""
+    target = destination(path)
+    if target.exists() and target.suffix.lower() not in (".html", ".htm"):
+        with target.open("rb") as file:
+            head = file.read(1024).lstrip().lower()
+        if head and not head.startswith(b"<!doctype html"):
+            raise ValueError(f"cannot write {path}: it would replace a file that is not a page")
 
 
 class Analysis:
@@ -65,6 +75,7 @@ class Analysis:
         return json.dumps(document, indent=2, allow_nan=False)
 
     def save_report(self, path: PathLike, title: str = "Quantization error") -> None:
-        """Writes one self-contained HTML page."""
-        with atomic_path(path) as draft:
+        """Writes one self-contained HTML page. It replaces a page, but no other kind of file."""
+        check_page_path(path)
+        with atomic_files(path) as draft:
             draft.write_text(render(title, self._probes, self.totals, self.skipped), "utf-8")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._analysis.entries import Entry, numpy_dtype
+from .._analysis.entries import Entry
+from .._arrays import numpy_dtype
 from .limits import Refusal, check_limit
 from .numpy_files import read_npy, read_npz
 from .paddle_files import read_paddle
@@ -24,7 +25,10 @@ READERS = {
     ".pth": read_torch,
     ".bin": read_torch,
     ".ckpt": read_torch,
+    ".tar": read_torch,
     ".pdparams": read_paddle,
+    ".pdema": read_paddle,
+    ".pdopt": read_paddle,
 }
 
 
@@ -34,6 +38,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except Refusal as error:
         raise ValueError(f"cannot read {path}: {error}") from None
+    except PermissionError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:
         raise ValueError(f"cannot read {path}: it claims more than memory can hold") from None
     # On a damaged file, the libraries raise errors of every type.

@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,18 +13,27 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .._analysis.entries import Entry
+from .._arrays import numpy_dtype
 from .limits import Refusal
 
 # NumPy refuses a header of over 10,000 bytes, but only after it has read all of it.
 _HEAD_BYTES = 2**14
+# What np.save writes for bfloat16 and float8_e5m2, and cannot read. The other float8s share "<V1".
+_NARROW = re.compile(rb"{'descr': '(<V2|<f1)'")
 
 
 def _entry(name: str, open_stream: Callable[[], IO[bytes]], size: int) -> Entry:
     with open_stream() as stream:
-        head = io.BytesIO(stream.read(_HEAD_BYTES))
+        raw = stream.read(_HEAD_BYTES)
+    found = _NARROW.search(raw, 0, 32)
+    head = io.BytesIO(raw.replace(found[1], b"<u" + found[1][-1:], 1) if found else raw)
     is_first = npy.read_magic(head) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(head)
-    claimed, held = math.prod(shape) * dtype.itemsize, size - head.tell()
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(head)
+    if found:
+        dtype = numpy_dtype("bfloat16" if dtype.itemsize == 2 else "float8_e5m2")
+    start = head.tell()
+    claimed, held = math.prod(shape) * dtype.itemsize, size - start
     if min(shape, default=0) < 0:
         raise Refusal(f"it is damaged: {name!r} claims the shape {shape}")
     if claimed > held and not dtype.hasobject:
@@ -31,7 +41,9 @@ def _entry(name: str, open_stream: Callable[[], IO[bytes]], size: int) -> Entry:
 
     def load() -> np.ndarray:
         with open_stream() as stream:
-            return npy.read_array(stream, allow_pickle=False)
+            stream.seek(start)
+            flat = np.frombuffer(stream.read(claimed), dtype)
+        return flat.reshape(shape, order="F" if is_fortran else "C")
 
     return Entry(name, shape, dtype.name, load)
 

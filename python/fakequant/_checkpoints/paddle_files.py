@@ -1,53 +1,48 @@
-"""`.pdparams`. `paddle.load` runs whatever a pickle tells it to, so it is not used."""
+"""What `paddle.save` writes. `paddle.load` runs any code in a pickle, so it is not used."""
 
-import pickle
-from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._analysis.entries import Entry, entries_in, leaves, numpy_dtype
+from .._analysis.entries import Entry, entry_of
+from .._arrays import numpy_dtype
 from .limits import check_limit
-from .pickles import STAND_INS, built, refused_call
+from .pickles import entries_in, pickled_array, target_of, unpickle
+from .safetensors_files import is_safetensors, read_safetensors
 
 # Under protocols 2 and 3, Paddle cuts a tensor of over 1 GiB into slices, and lists them here.
 _SLICED = "UnpackBigParamInfor@@"
-
-_CALLS: dict[str, Any] = {
-    **STAND_INS,
-    "collections.OrderedDict": OrderedDict,
-    # Protocol 2 has no bytes.
-    "_codecs.encode": lambda text, _: text.encode("latin1"),
-    "builtins.bytes": lambda: b"",
-    # In a nested checkpoint a tensor is tuple((name, array)), or eval("data", {"data": array}).
-    "builtins.tuple": lambda pair: pair[1],
-    "builtins.eval": lambda name, variables: variables[name],
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        call = f"{module.replace('__builtin__', 'builtins')}.{name}"
-        if call not in _CALLS:
-            raise refused_call(call)
-        return _CALLS[call]
-
-
-def _restored(leaf: object) -> object:
-    value = built(leaf)
-    # Paddle has no uint16 of its own.
-    if isinstance(value, np.ndarray) and value.dtype == np.uint16:
-        return value.view(numpy_dtype("bfloat16"))
-    return value
+_OWN_NAMES = "StructuredToParameterName@@"
 
 
 def read_paddle(path: Path, limit: int) -> list[Entry]:
+    if is_safetensors(path):
+        return [each._replace(paddle_name="") for each in read_safetensors(path, limit)]
     with path.open("rb") as stream:
-        saved = _Unpickler(stream, encoding="latin1").load()
+        saved, _ = unpickle(stream)
+    own_names = {}
     if isinstance(saved, dict):
+        own_names = saved.pop(_OWN_NAMES, {})
         for name, cut in saved.pop(_SLICED, {}).items():
-            slices = [saved.pop(each).build() for each in cut["slices"]]
+            slices: Any = [pickled_array(saved.pop(each)) for each in cut["slices"]]
             check_limit(name, sum(each.nbytes for each in slices), limit)
             saved[name] = np.concatenate(slices).reshape(cut["OriginShape"])
-    return entries_in((name or path.stem, _restored(leaf)) for name, leaf in leaves(saved))
+
+    def describe(name: str, node: Any) -> Entry | None:
+        own_name = own_names.get(name, "")
+        # In a nested checkpoint a tensor is tuple((name, array)), or eval("data", {"data": array}).
+        match target_of(node), getattr(node, "arguments", None):
+            case "builtins.tuple", ((str(own_name), inner),):
+                node = inner
+            case "builtins.eval", ("data", {"data": inner}):
+                node = inner
+        array = node if isinstance(node, np.ndarray) else pickled_array(node)
+        if array is None:
+            return None
+        # Paddle gives NumPy its bfloat16 as uint16.
+        if array.dtype == np.uint16:
+            array = array.view(numpy_dtype("bfloat16"))
+        return entry_of(name, array)._replace(paddle_name=str(own_name))
+
+    return entries_in(saved, path.stem, describe)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from .._analysis.entries import Entry, numpy_dtype
+from .._analysis.entries import Entry
+from .._arrays import numpy_dtype
+from .limits import Refusal
 
 _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -24,7 +26,18 @@ _DTYPES = {
 }
 
 
+def is_safetensors(path: Path) -> bool:
+    """It starts with the length of its header, which is a JSON object."""
+    with path.open("rb") as stream:
+        head = stream.read(9)
+    return head[8:] == b"{" and int.from_bytes(head[:8], "little") < path.stat().st_size
+
+
 def read_safetensors(path: Path, limit: int) -> list[Entry]:
+    with path.open("rb") as stream:
+        # paddle.save ignores safetensors=True for anything but a plain state_dict.
+        if stream.read(2) == b"\x80\x04" and not is_safetensors(path):
+            raise Refusal("it is a pickle; if paddle.save wrote it, end its name in .pdparams")
     # Opening checks the header against the file. With mmap, what was read would stay resident.
     file: Any = safe_open(path, "numpy", backend="pread")
 
@@ -44,9 +57,14 @@ def read_safetensors(path: Path, limit: int) -> list[Entry]:
         first, last = tensors[name]["data_offsets"]
         return np.fromfile(path, native, last - first, offset=start + first).reshape(shape)
 
+    metadata = file.metadata() or {}
+    paddle_name = "" if metadata.get("format") in ("pd", "paddle") else None
     entries = []
     for name in file.offset_keys():
         view = file.get_slice(name)
         shape, dtype = tuple(view.get_shape()), _DTYPES.get(view.get_dtype(), view.get_dtype())
-        entries.append(Entry(name, shape, dtype, functools.partial(load, name, shape, dtype)))
+        # Our own files keep scales under such names as "fc.weight:scale".
+        obstacle = "quantized" if "fakequant.kind" in metadata and ":" in name else None
+        loader = functools.partial(load, name, shape, dtype)
+        entries.append(Entry(name, shape, dtype, loader, obstacle, paddle_name))
     return entries

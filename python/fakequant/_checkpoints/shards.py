@@ -11,6 +11,13 @@ from .limits import Refusal
 
 # What stands for a folder, best first.
 _ENDINGS = (".safetensors.index.json", ".safetensors", ".index.json", tuple(READERS))
+# What trainers save beside a model.
+_BESIDE = re.compile(
+    r"^(training_args|optimizer|scheduler|scaler|sampler|rng_state|master_weights)([-_]\w*\d|-of)*\."
+    r"|\.pd(opt|ema)\b|(?<!\.pth)(?<!\.pt)\.tar$",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"-\d+-of-(\d+)(?=\.\w+$)")
 
 
 class Checkpoint(NamedTuple):
@@ -20,18 +27,23 @@ class Checkpoint(NamedTuple):
 
 def _in_folder(folder: Path) -> list[Path]:
     visible = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    files = [each for each in visible if not (each.is_dir() or _BESIDE.search(each.name))]
     for ending in _ENDINGS:
-        found = [each for each in visible if each.name.lower().endswith(ending)]
-        if len(found) > 1 and ending != ".safetensors":
+        found = [each for each in files if each.name.lower().endswith(ending)]
+        if len({_SHARD.sub("", each.name) for each in found}) > 1 and ending != ".safetensors":
             names = ", ".join(each.name for each in found[:5])
             raise ValueError(f"{folder} holds {len(found)} checkpoints, so name one: {names}")
         for each in found:
-            numbered = re.search(r"-\d+-of-(\d+)\.\w+$", each.name)
+            numbered = _SHARD.search(each.name)
             if numbered and int(numbered[1]) > len(found):
                 raise ValueError(f"{folder} holds {len(found)} of {int(numbered[1])} shards")
         if found:
             return found
-    raise ValueError(f"{folder} holds no checkpoint: no name ends in {', '.join(READERS)}")
+    others = [each.name for each in visible if each.is_dir() or each.suffix.lower() in READERS]
+    advice = f"no name ends in {', '.join(READERS)}"
+    if others:
+        advice = f"name one of the files or folders in it, such as {', '.join(others[-5:])}"
+    raise ValueError(f"{folder} holds no checkpoint of a model: {advice}")
 
 
 def _index(path: Path) -> dict[str, Path]:

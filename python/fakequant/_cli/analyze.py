@@ -5,11 +5,12 @@ import re
 import tempfile
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from tqdm import tqdm
 
-from .._analysis.tensors import analyze_entries, tensor_schemes
+from .._analysis.probe import labelled
+from .._analysis.result import check_page_path
+from .._analysis.tensors import probes_for, run_probes
 from .._checkpoints.files import READERS
 from .._checkpoints.limits import DEFAULT_LIMIT
 from .._checkpoints.shards import open_checkpoint
@@ -46,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scheme",
         action="append",
-        help="such as int8:axis=0, int4:block=32 or nvfp4; repeat it to compare several "
+        help="such as int8:axis=out, int4:block=32 or nvfp4; repeat it to compare several "
         f"(default: {', '.join(_DEFAULT_SCHEMES)})",
     )
     parser.add_argument(
@@ -67,12 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _check_report(report: Path) -> None:
+def _check_report(typed: str) -> None:
     """So that no work is done for a page that cannot be saved."""
-    if report.suffix.lower() in READERS:
-        raise ValueError(f"cannot write {report}: that is a checkpoint's name, not a page's")
-    if report.exists() and not report.is_file():
-        raise ValueError(f"cannot write {report}: it is a folder or a device, not a file")
+    report = as_path(typed)
+    if report.suffix.lower() in (*READERS, ".json"):
+        raise ValueError(f"cannot write {report}: it is an HTML page, so end its name in .html")
+    check_page_path(typed)
     try:
         tempfile.TemporaryFile(dir=report.resolve().parent).close()
     except OSError as error:
@@ -80,11 +81,11 @@ def _check_report(report: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> str:
-    schemes = tensor_schemes(arguments.scheme or _DEFAULT_SCHEMES)
+    schemes = labelled(arguments.scheme or _DEFAULT_SCHEMES)
     model = as_path(arguments.model)
     report = None if arguments.report is None else as_path(arguments.report)
     if report:
-        _check_report(report)
+        _check_report(arguments.report)
     files, entries = open_checkpoint(model, arguments.max_tensor_size)
     if report and report.exists() and any(map(report.samefile, files)):
         raise ValueError(f"cannot write {report}: it is part of the checkpoint")
@@ -93,10 +94,12 @@ def run(arguments: argparse.Namespace) -> str:
     for pattern in patterns:
         if not any(fnmatchcase(entry.name, pattern) for entry in entries):
             raise ValueError(f"--only {pattern!r} matches no name, such as {entries[0].name!r}")
-    chosen = [entry for entry in entries if any(fnmatchcase(entry.name, p) for p in patterns)]
+    # Of all the tensors, since a bias tells how its weight is laid out.
+    probes = probes_for(entries, schemes).items()
+    chosen = [each for each in probes if any(fnmatchcase(each[0].name, p) for p in patterns)]
     # Shown only on a terminal.
     with tqdm(chosen, unit="tensor", disable=None, delay=1, leave=False) as bar:
-        analysis = analyze_entries(bar, schemes, histograms=report is not None)
+        analysis = run_probes(bar, schemes, histograms=report is not None)
     if report:
         analysis.save_report(report, title=model.absolute().name)
     return analysis.to_json() if arguments.json else str(analysis)

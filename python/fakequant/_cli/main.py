@@ -31,10 +31,10 @@ def _print(text: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
-    except OSError:
+    except OSError as error:
         # Or Python would try again as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise
+        raise type(error)(f"cannot write the standard output: {error.strerror}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,19 +8,17 @@ from typing import Any
 from .._analysis.entries import entry_of
 from .._analysis.probe import Probe, labelled
 from .._analysis.result import Analysis
-from .._scheme import Scheme, SchemeLike, as_scheme
+from .._arrays import is_paddle, is_tensor
+from .._scheme import SchemeLike
 from .batches import Forward, run_batches
 from .prepare import Models
-from .settings import Settings, Site
-
-
-def _resolved(scheme: Scheme, site: Site) -> Scheme:
-    """With the axis that `prepare` would give it there."""
-    return as_scheme(Settings.checked(scheme, None, 1, None).plan(site, for_paddle=False).scheme)
 
 
 def _watch(probe: Probe, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     x = (*args, *kwargs.values())[0]
+    if not is_tensor(x):
+        probe.reason = f"a {type(x).__name__}, not a tensor"
+        return
     if getattr(x, "is_nested", False):
         # What torch's TransformerEncoder makes of a padded batch: its tokens, with no padding.
         x = x.values().reshape(-1, x.size(-1))
@@ -57,8 +55,10 @@ class Activations:
                 if id(layer) in probes or not framework.stock_class(layer):
                     continue
                 site = framework.geometry(layer).site("input", type(layer).__name__)
-                resolved = {label: _resolved(scheme, site) for label, scheme in chosen.items()}
-                probe = probes[id(layer)] = Probe(f"{name}.input" if name else "input", resolved)
+                probe = probes[id(layer)] = Probe(f"{name}.input" if name else "input")
+                for_paddle = any(map(is_paddle, layer.parameters()))
+                for label, choice in chosen.items():
+                    probe.add_as_prepared(label, choice.settings, site, for_paddle)
                 watch = functools.partial(_watch, probe)
                 hooks.callback(layer.register_forward_pre_hook(watch, with_kwargs=True).remove)
             if not probes:

@@ -3,14 +3,18 @@
 import argparse
 import collections
 import datetime
+import decimal
+import http
 import io
 import json
+import optparse
 import os
 import pickle
+import random
 import sys
 import tracemalloc
 import zipfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import fakequant as fq
 import ml_dtypes
@@ -20,6 +24,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from torch.utils import serialization
 
 RANDOM = np.random.default_rng(0)
 TENSORS = {
@@ -30,6 +35,7 @@ TENSORS = {
     "empty": np.ones((0, 2), np.float32),
 }
 WEIGHT = TENSORS["fc.weight"]
+LEGACY = {"_use_new_zipfile_serialization": False}
 
 
 def each_as(convert):
@@ -53,6 +59,7 @@ WRITERS = {
     "compressed.npz": lambda path: np.savez_compressed(path, **TENSORS),
     "m.bin": lambda path: torch.save(each_as(torch.tensor), path),
     "compressed.pth": lambda path: (torch.save(each_as(torch.tensor), path), deflate(path)),
+    "legacy.pt": lambda path: torch.save(each_as(torch.tensor), path, **LEGACY),
     "m.pdparams": lambda path: paddle.save(each_as(paddle.to_tensor), path),
     "old.pdparams": lambda path: paddle.save(each_as(paddle.to_tensor), path, protocol=2),
     "m.npy": lambda path: np.save(path, WEIGHT),
@@ -85,7 +92,8 @@ def test_truncated_empty_and_mislabelled_files(command, name):
     Path(name).write_bytes(b"")
     assert "it is empty" in command.refusal("analyze", name)
     for other in {".safetensors", ".npy", ".npz", ".pt", ".pdparams", ".json", ".onnx"}:
-        if other != Path(name).suffix.replace(".pth", ".pt").replace(".bin", ".pt"):
+        own = Path(name).suffix.replace(".pth", ".pt").replace(".bin", ".pt")
+        if other != own and (own, other) != (".safetensors", ".pdparams"):
             Path("wrong" + other).write_bytes(whole)
             assert "wrong" + other in command.refusal("analyze", "wrong" + other)
 
@@ -96,10 +104,16 @@ def test_narrow_dtypes(command, monkeypatch, dtype):
     saved = {"a": torch.tensor(WEIGHT[0]), "w": torch.tensor(WEIGHT).to(getattr(torch, dtype))}
     torch.save(saved, "m.pt")
     safetensors.torch.save_file(saved, "m.safetensors")
-    assert_holds(command, "m.pt", tensors)
+    narrow = paddle.to_tensor(tensors["w"].astype(np.float32)).astype(dtype)
+    paddle.save({"a": paddle.to_tensor(WEIGHT[0]), "w": narrow}, "m.pdparams", safetensors=True)
+    Path("plain.pdparams").write_bytes(pickle.dumps(tensors))
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert_holds(command, "m.safetensors", tensors)
-    assert "needs PyTorch" in command.refusal("analyze", "m.pt")
+    monkeypatch.setitem(sys.modules, "paddle", None)
+    for name in "m.pt", "m.safetensors", "m.pdparams", "plain.pdparams":
+        assert_holds(command, name, tensors)
+    np.savez_compressed("m.npz", w=tensors["w"].T, a=WEIGHT)
+    known = tensors["w"].T.view("V1" if dtype == "float8_e4m3fn" else dtype)
+    assert_holds(command, "m.npz", {"w": known, "a": WEIGHT})
 
 
 def test_paddles_bfloat16(command):
@@ -140,11 +154,58 @@ def test_no_tensor_is_lost_to_a_name_that_repeats(command):
         assert sorted((row["tensor"], row["values"]) for row in rows) == [("a.b", 80), ("a.b", 320)]
 
 
-def test_what_torch_cannot_read_safely_says_how_to_save_it(command):
-    torch.save(torch.nn.Linear(2, 2), "m.pt")
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_every_pickle_protocol_and_view(command, protocol):
+    x = torch.tensor(WEIGHT)
+    noted = x.clone()
+    noted.note = "an attribute"
+    views = {"turned": x.T, "part": x[2:, 5::3], "repeated": x[0].expand(3, 40), "noted": noted}
+    views |= {"negated": torch.complex(x, x).conj().imag, "parameter": torch.nn.Parameter(x)}
+    arrays = {name: each.detach().resolve_neg().numpy() for name, each in views.items()}
+    arrays["axes"] = views["axes"] = WEIGHT.reshape(2, 4, 40).transpose(1, 2, 0)
+    for options in {}, LEGACY:
+        torch.save(views, "m.pth.tar", pickle_protocol=protocol, **options)
+        assert_holds(command, "m.pth.tar", arrays)
+    Path("m.pdparams").write_bytes(pickle.dumps(arrays, protocol))
+    assert_holds(command, "m.pdparams", arrays)
+
+
+def test_an_archive_without_checksums(command):
+    with serialization.config.patch("save.compute_crc32", False):
+        torch.save(torch.tensor(WEIGHT), "m.pt")
+    assert_holds(command, "m.pt", {"m": WEIGHT})
+
+
+def test_objects_beside_the_weights_are_passed_over_and_tensors_inside_them_are_listed(command):
+    others = {
+        "arguments": optparse.Values({"out": PurePosixPath("runs"), "names": {"a"}}),
+        "by_kind": {http.HTTPStatus.OK: decimal.Decimal(1), "dtype": torch.float16},
+        "random": (random.getstate(), range(3), b"", bytearray(2)),
+        "weights": collections.Counter(w=torch.tensor(WEIGHT[0])),
+        "model": torch.nn.Linear(2, 2),
+    }
+    for protocol in 2, 4:
+        torch.save(others | {"w": torch.tensor(WEIGHT)}, "m.ckpt", pickle_protocol=protocol)
+        found = command.json("analyze", "m.ckpt", "--scheme=int8")
+        assert [row["tensor"] for row in found["rows"]] == ["w"]
+        assert {each["tensor"]: each["reason"] for each in found["skipped"]} == {
+            "weights": "inside a collections.Counter",
+            "model": "inside a torch.nn.modules.linear.Linear",
+        }
+    torch.save(others["model"], "m.pt")
     assert "state_dict()" in command.refusal("analyze", "m.pt")
-    torch.save(torch.ones(3), "m.pt", pickle_protocol=4)
-    assert "pickle_protocol" in command.refusal("analyze", "m.pt")
+
+
+@pytest.mark.parametrize("names", [["pytorch_model.bin"], ["m-1-of-2.bin", "m-2-of-2.bin"]])
+def test_a_trainers_folder(command, names):
+    Path("checkpoint-5").mkdir()
+    for name in names:
+        torch.save({name: torch.tensor(WEIGHT)}, f"checkpoint-5/{name}")
+    beside = "training_args.bin optimizer.pt scheduler.pt scaler.pt rng_state.pth rng_state_0.pth"
+    for name in *beside.split(), "m.pdopt", "optimizer-1-of-2.safetensors", "data.tar":
+        torch.save(torch.ones(3), f"checkpoint-5/{name}")
+    assert_holds(command, "checkpoint-5", dict.fromkeys(names, WEIGHT))
+    assert "such as checkpoint-5" in command.refusal("analyze", ".")
 
 
 def test_paddles_other_ways_to_store_a_tensor(command):
@@ -179,6 +240,10 @@ def test_pickles_run_nothing(command, call):
     Path("m.pdparams").write_bytes(pickle.dumps({"w": Calls(*call)}))
     assert "only weights are read" in command.refusal("analyze", "m.pt")
     assert "cannot read" in command.refusal("analyze", "m.pdparams")
+    torch.save({"w": Calls(*call), "x": torch.ones(2)}, "m.pt")
+    Path("m.pdparams").write_bytes(pickle.dumps({"w": Calls(*call), "x": WEIGHT}))
+    for name in "m.pt", "m.pdparams":
+        assert {row["tensor"] for row in command.json("analyze", name)["rows"]} == {"x"}
     assert not Path("ran").exists()
 
 
@@ -215,11 +280,10 @@ def test_the_size_limit_is_exact_and_adjustable(command, name):
     assert command.json("analyze", name, "--max-tensor-size=1.25KiB")["rows"]
 
 
-def test_the_size_limit_comes_before_decompression(command, monkeypatch):
+def test_the_size_limit_comes_before_decompression(command):
     np.savez_compressed("m.npz", w=np.zeros(2**22, np.float32))
     torch.save(torch.zeros(2**22), "m.pt")
     deflate("m.pt")
-    monkeypatch.setattr(torch, "load", pytest.fail)
     tracemalloc.start()
     try:
         for name in "m.npz", "m.pt":
@@ -281,5 +345,3 @@ def test_paths_that_are_no_checkpoint(command):
     torch.save({"epoch": 1}, "b.pt")
     assert "holds no tensors" in command.refusal("analyze", "b.pt")
     assert "name one: a.pt, b.pt" in command.refusal("analyze", ".")
-    torch.save(torch.ones(3), "b.pt", _use_new_zipfile_serialization=False)
-    assert "before PyTorch 1.6" in command.refusal("analyze", "b.pt")

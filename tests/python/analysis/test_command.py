@@ -1,5 +1,6 @@
 """The command line as a program, and its page."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -64,7 +65,6 @@ def test_only(command):
 
 def test_a_bad_scheme_is_named_before_the_file_is_opened(command):
     assert "mxfp4" in command.refusal("analyze", "gone.npy", "--scheme", "mxfp5")
-    assert "integer axis" in command.refusal("analyze", "gone.npy", "--scheme", "int8:axis=out")
 
 
 def test_an_empty_path_is_not_the_current_folder(command, capsys):
@@ -116,6 +116,31 @@ def test_a_page_that_cannot_be_saved_is_refused_before_the_work(command, monkeyp
     monkeypatch.setattr(_core, "measure_error", pytest.fail)
     assert f"cannot write {report}: " in command.refusal("analyze", "m.npy", "--report", report)
     assert np.array_equal(np.load("m.npy"), X)
+
+
+def test_a_page_replaces_only_a_page(command):
+    np.save("m.npy", X)
+    for name in "config.json", "tokenizer.model", "README.md":
+        Path(name).write_text("precious")
+        Path(f"{name}.html").symlink_to(name)
+        for report in name, f"{name}.html":
+            assert f"write {report}: " in command.refusal("analyze", "m.npy", "--report", report)
+            with pytest.raises(ValueError, match="not a page"):
+                fq.analyze({"x": X}, "int8").save_report(report)
+        assert Path(name).read_text() == "precious"
+    for scheme in "int3", "int5":
+        command.output("analyze", "m.npy", "--scheme", scheme, "--report", "page")
+        assert scheme in Page("page").texts
+
+
+def test_a_failed_write_is_named(command, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    np.save("m.npy", X)
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "write r.html: No space" in command.refusal("analyze", "m.npy", "--report", "r.html")
+    assert os.listdir() == ["m.npy"]
 
 
 class Page(HTMLParser):

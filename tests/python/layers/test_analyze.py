@@ -45,6 +45,19 @@ def test_each_layers_input_is_measured_over_all_batches(f, scheme, on_convolutio
 
 
 @each_framework
+@pytest.mark.parametrize("scheme", ["int8", "uint4", "uint4:symmetric=true"])
+def test_an_input_is_measured_as_prepare_rounds_it(f, scheme):
+    # Half of them are at ties, where the arithmetics part.
+    x = np.float32([np.arange(-254, 255) / 254 * 0.3])
+    layer = f.nn.Linear(x.size, 2)
+    (row,) = f.q.analyze(layer, [x], scheme, progress=False).rows
+    y = f.array(f.q.prepare(layer, None, scheme, observer="dynamic").input_quantizer(f.tensor(x)))
+    x = x.astype(np.float64)
+    assert row.snr_db == pytest.approx(10 * np.log10(np.sum(x**2) / np.sum((x - y) ** 2)), abs=1e-9)
+    assert row.scheme == scheme
+
+
+@each_framework
 def test_the_model_is_left_as_it_was_even_after_an_error(f, tmp_path):
     model = f.q.prepare(small_model(f), "int8", "int8")
     model(f.tensor(BATCHES[0]))
