@@ -151,9 +151,6 @@ def atomic_files(path: PathLike) -> Iterator[Path]:
             raise
 
 
-atomic_path = atomic_files
-
-
 def save_tensors(
     path: PathLike,
     kind: str,

@@ -32,10 +32,6 @@ _PATTERNS = {
 PLAIN_DTYPES = (*_FIRST_DTYPES, *(each for each in _PATTERNS if each not in _FIRST_DTYPES))
 
 
-def to_array(tensor: Tensor) -> Array:
-    return _arrays.to_array("the tensor", tensor)
-
-
 def _storage(dtype: str) -> str:
     return _PATTERNS.get(dtype, dtype)
 
