@@ -1,5 +1,12 @@
-"""A quantizer as ONNX nodes that give its bits."""
+"""A quantizer as ONNX nodes that give its bits, also after an engine has optimised them.
 
+Where a DequantizeLinear feeds an operator, or a QuantizeLinear alone reads one, ONNX Runtime
+rewrites it: it rounds biases and float weights, merges quantizers, and brings in integer kernels
+that round their inputs or saturate. So a Clip or a Where ends each quantizer, and no QuantizeLinear
+is the only reader of an activation. The same nodes keep overflow and NaN as evaluation has them.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +67,9 @@ class Nodes:
         self._format = scheme._native.format
         whole = scheme.axis is None and scheme.block is None
         axis: Any = -1 if scheme.axis is None else scheme.axis
+        if len(shape) == 1 and isinstance(scheme.block, int):
+            # ONNX Runtime takes a vector's single scale for the tensor's, and refuses its block.
+            whole = scheme.block == -1 or scheme.block >= (shape[0] or math.inf)
         self._axis: int | None = None if whole else axis % len(shape)
 
     def _op(self, name: str, *inputs: Value | float | None, **attributes: Any) -> Value:
@@ -110,12 +120,18 @@ class Nodes:
     def _cast(self, x: Value, dtype: _Type) -> Value:
         return self._op("Cast", x, to=int(dtype))
 
+    def _fenced(self, x: Value) -> Value:
+        """x itself, behind nodes that copy nothing and that ONNX Runtime does not look through."""
+        flat = self._op("Flatten", x, axis=0)
+        return self._op("Reshape", flat, self._op("Shape", x), allowzero=1)
+
     def _into(self, y: Value, dtype: _Type) -> Value:
-        """Saturates, since an integer's lowest code lies beyond the range."""
-        if dtype == _Type.FLOAT:
-            return y
-        largest = float(dtype.max)
-        return self._cast(self._op("Clip", y, -largest, largest), dtype)
+        # ONNX Runtime computes float16 in float32, and skips a rounding between two Casts.
+        return y if dtype == _Type.FLOAT else self._fenced(self._cast(y, dtype))
+
+    def _saturated(self, y: Value, dtype: _Type) -> Value:
+        """An integer's lowest code lies beyond the range, so its value can overflow."""
+        return self._op("Clip", y, -float(dtype.max), float(dtype.max))
 
     def weight(self, arrays: Mapping[str, Array], dtype: _Type) -> Value:
         """From Quantized's codes, scale and any zero point."""
@@ -126,11 +142,17 @@ class Nodes:
             # A tile is a block in each of its rows.
             rows = np.arange(codes.shape[-2]) // self._scheme.block[0]
             groups = {name: each[..., rows, :] for name, each in groups.items()}
+        if container == np.int8:
+            # Under x64quantprecision ONNX Runtime would do this itself, and fail on shared ones.
+            zero_point = groups.get("zero_point", np.zeros_like(groups["scale"]))
+            groups["zero_point"], codes = zero_point + 128, codes.astype(np.int16) + 128
+            container = np.dtype(np.uint8)
         codes = codes.astype(container) if self._format.is_integer else codes.view(container)
         inputs = [self._stored("codes", codes), self._stored("scale", groups["scale"])]
         if "zero_point" in groups:
             inputs.append(self._stored("zero_point", groups["zero_point"].astype(container)))
-        return self._into(self._op("DequantizeLinear", *inputs, **self._granularity()), dtype)
+        y = self._op("DequantizeLinear", *inputs, **self._granularity())
+        return self._into(self._saturated(y, dtype), dtype)
 
     def activation(self, x: Value, arrays: Mapping[str, Array], dtype: _Type) -> Value:
         """From an observer's scale and any zero point, or else from x's own."""
@@ -138,23 +160,32 @@ class Nodes:
         # ONNX Runtime's optimiser would move 4-bit codes through operators that refuse them.
         container = self._container(8)
         if dtype != _Type.FLOAT:
-            x = self._cast(x, _Type.FLOAT)
+            x = self._cast(self._fenced(x), _Type.FLOAT)
         scale, zero_point = (
             self._observed(arrays, container) if arrays else self._computed(x, container)
         )
-        divisor = scale
+        dividend, divisor = x, scale
         if self._scheme.arithmetic == "reciprocal":
             others = [axis for axis in range(len(self._shape)) if axis != self._axis]
-            inverse = self._op("Div", 1, scale)
+            # Not the constant 1, or ONNX Runtime would turn the product into a quotient.
+            divisor = self._op("Sign", scale)
+            inverse = self._op("Div", divisor, scale)
             if self._axis is not None and others:
                 inverse = self._op("Unsqueeze", inverse, self._indices(*others))
-            x, divisor = self._op("Mul", x, inverse), self._op("Sign", scale)
+            dividend = self._op("Mul", x, inverse)
+        if "block_size" in granularity:
+            # ONNX Runtime would move a Transpose past the blocks, and leave their scales behind.
+            dividend = self._fenced(x)
         typed = {"output_dtype": int(container)} if zero_point is None else {}
-        codes = self._op("QuantizeLinear", x, divisor, zero_point, **granularity, **typed)
+        codes = self._op("QuantizeLinear", dividend, divisor, zero_point, **granularity, **typed)
         if format.is_integer and (format.min, format.max) != (container.min, container.max):
             codes = self._clip(codes, container)
         y = self._op("DequantizeLinear", codes, scale, zero_point, **granularity)
-        return self._into(y, dtype)
+        if not arrays or float(arrays["scale"].max()) * (format.max - format.min) > float(
+            dtype.max
+        ):
+            y = self._saturated(y, dtype)
+        return self._into(self._op("Where", self._op("IsNaN", x), x, y), dtype)
 
     def _clip(self, codes: Value, container: _Type) -> Value:
         # ONNX Runtime's Clip takes no 16-bit integer.
@@ -169,7 +200,7 @@ class Nodes:
         self, arrays: Mapping[str, Array], container: _Type
     ) -> tuple[Value, Value | None]:
         shape = [] if self._axis is None else [-1]
-        if self._scheme.block is not None:
+        if self._axis is not None and self._scheme.block is not None:
             if None in self._shape:
                 raise ValueError("it keeps a range for each block, so it needs dynamic_shapes={}")
             shape = self._scheme._native.scale_shape([each or 0 for each in self._shape])
@@ -177,8 +208,6 @@ class Nodes:
             raise ValueError(f"it keeps ranges along axis {self._axis}, whose length must be fixed")
         scale = arrays["scale"].reshape(shape)
         if self._scheme.symmetric:
-            # No zeros: given them, ONNX Runtime's optimiser drops a Relu before float8, and makes
-            # an invalid graph of int8 before a MaxPool.
             return self._stored("scale", scale), None
         zero_point = arrays["zero_point"].reshape(shape).astype(container.numpy())
         return self._stored("scale", scale), self._stored("zero_point", zero_point)

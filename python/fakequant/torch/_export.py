@@ -42,5 +42,5 @@ def export_onnx(
     from ._onnx import export
 
     inputs = (args,) if isinstance(args, Tensor) else tuple(args)
-    names = _names(input_names), _names(output_names)
-    export(model, inputs, path, dict(kwargs or {}), dynamic_shapes, *names)
+    names = {"input_names": _names(input_names), "output_names": _names(output_names)}
+    export(model, (inputs, dict(kwargs or {})), path, dynamic_shapes, **names)

@@ -1,74 +1,92 @@
 """Exports a model to ONNX.
 
-torch traces a copy that has a placeholder for each quantizer, and simplifies that graph. Only then
+torch traces the model with a placeholder for each quantizer, and simplifies that graph. Only then
 do the placeholders become QuantizeLinear and DequantizeLinear, so no simplification can touch them.
 """
 
-import copy
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _onnx_nodes
-from .._files import Array, PathLike
-from .._layers.deployed import (
-    atomic_files,
-    exporting,
-    observed_scales,
-    warn_of_dead_channels,
-    weight_codes,
-)
-from .._layers.quantizer import _from_matrix, find_quantizers
-from .._packed import to_array
+from .._arrays import to_array
+from .._files import Array, PathLike, atomic_files
+from .._layers.deployed import exporting, observed_scales, weight_codes
+from .._layers.quantizer import Quantizer, _from_matrix, find_quantizers
 from .._scheme import as_scheme
-from ._layers import FakeQuantize
+from ._memory import check_memory
 from ._prepare import MODELS, TORCH
+from ._scratch import scratch
 
 _DOMAIN = "fakequant"
 
+# A call's arguments and keywords.
+_Example = tuple[tuple[Any, ...], dict[str, Any]]
 
-@dataclass(eq=False)
+
 class _Site:
-    name: str
-    quantizer: FakeQuantize
-    # A weight's codes and scales, or an observer's scales. Known once the quantizer is called.
-    arrays: dict[str, Array] | None = None
+    """One quantizer. `meet` and then `placeholder` stand in for its `_quantize`."""
 
-    def meet(self, x: Tensor) -> None:
-        plan = self.quantizer._plan
-        scheme = as_scheme(plan.evaluation_scheme)
-        if x.dtype == torch.float64:
-            raise ValueError("QuantizeLinear and DequantizeLinear take no float64")
-        if self.arrays is not None:
-            return
-        if plan.role == "weight":
-            _onnx_nodes.check_weight(scheme)
-            q = weight_codes(self.quantizer, x)
-            fields = {"codes": q.codes, "scale": q.scale, "zero_point": q.zero_point}
-            self.arrays = {key: to_array(each) for key, each in fields.items() if each is not None}
-        else:
-            is_dynamic = plan.observer == "dynamic"
-            _onnx_nodes.check_activation(scheme, is_dynamic)
-            self.arrays = {} if is_dynamic else observed_scales(self.quantizer)
-            warn_of_dead_channels(self.name, self.quantizer)
+    def __init__(self, index: int, name: str, quantizer: Quantizer) -> None:
+        self._index, self.name, self.quantizer = index, name, quantizer
+        self._scheme = as_scheme(quantizer._plan.evaluation_scheme)
+        # The codes and scales of each call, since layers may share a quantizer.
+        self._weights: list[dict[str, Array]] = []
+        self._calls = itertools.count()
 
-    def expand(self, node: ir.Node, graph: ir.Graph, name: str) -> None:
-        """Replaces a placeholder. Its constants go to the main graph, and start with `name`."""
-        plan, (x,), (y,) = self.quantizer._plan, node.inputs, node.outputs
-        assert x is not None and y.shape is not None and y.dtype and self.arrays is not None
+    def meet(self, x: Tensor) -> Any:
+        with exporting(self.name, self.quantizer):
+            if x.dtype == torch.float64:
+                raise ValueError("QuantizeLinear and DequantizeLinear take no float64")
+            if self.quantizer._plan.role == "weight":
+                self._weights.append(self._codes(x))
+            else:
+                self._scales()
+        return type(self.quantizer)._quantize(self.quantizer, x)
+
+    def _codes(self, weight: Tensor) -> dict[str, Array]:
+        _onnx_nodes.check_weight(self._scheme)
+        q = weight_codes(self.quantizer, weight)
+        fields = {"codes": q.codes, "scale": q.scale, "zero_point": q.zero_point}
+        new = {key: to_array(key, each) for key, each in fields.items() if each is not None}
+        for old in self._weights[-1:]:
+            if all(np.array_equal(old[key], new[key]) for key in new):
+                return old
+        return new
+
+    def _scales(self) -> dict[str, Array]:
+        is_dynamic = self.quantizer._plan.observer == "dynamic"
+        _onnx_nodes.check_activation(self._scheme, is_dynamic)
+        return {} if is_dynamic else observed_scales(self.quantizer)
+
+    def placeholder(self, x: Tensor) -> Any:
+        viewed, groups = self.quantizer._viewed(x), self.quantizer._plan.transposed_groups
+        attributes = {"index": self._index, "call": next(self._calls)}
+        y = torch.onnx.ops.symbolic(
+            f"{_DOMAIN}::Site", [viewed], attributes, dtype=x.dtype, shape=viewed.shape
+        )
+        return y if groups is None else _from_matrix(y, x.shape, groups)
+
+    def expand(self, node: ir.Node, graph: ir.Graph, is_constant: bool) -> None:
+        """Replaces a placeholder. Its constants go to the main graph."""
+        (x,), (y,), call = node.inputs, node.outputs, node.attributes["call"].as_int()
+        assert x is not None and y.shape is not None and y.dtype
         shape = [each if isinstance(each, int) else None for each in y.shape]
-        nodes = _onnx_nodes.Nodes(name, as_scheme(plan.evaluation_scheme), shape)
-        if plan.role == "weight":
-            result = nodes.weight(self.arrays, y.dtype)
+        name = self.name or "quantizer"
+        nodes = _onnx_nodes.Nodes(f"{name}.{call}" if call else name, self._scheme, shape)
+        if is_constant and self._weights:
+            result = nodes.weight(self._weights[call % len(self._weights)], y.dtype)
         else:
-            result = nodes.activation(x, self.arrays, y.dtype)
+            result = nodes.activation(x, self._scales(), y.dtype)
         for each in nodes.tape.initializers:
             graph.register_initializer(each)
         assert node.graph is not None
@@ -76,63 +94,63 @@ class _Site:
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], new, [y], [result])
 
 
-class _Placeholder(nn.Module):
-    def __init__(self, index: int, site: _Site) -> None:
-        super().__init__()
-        self._index, self._site = index, site
-        self._groups = site.quantizer._plan.transposed_groups
-
-    def forward(self, x: Tensor) -> Tensor:
-        site = self._site
-        if not torch.compiler.is_exporting():
-            with exporting(site.name, site.quantizer):
-                site.meet(x)
-            return x
-        viewed = site.quantizer._viewed(x)
-        y = torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::Site", [viewed], {"index": self._index}, dtype=x.dtype, shape=viewed.shape
-        )
-        return y if self._groups is None else _from_matrix(y, x.shape, self._groups)
+def _sites(model: nn.Module) -> list[_Site]:
+    names: dict[Quantizer, str] = {}
+    for name, quantizer in find_quantizers(MODELS.named_layers(model)).items():
+        if quantizer.enabled and quantizer._plan.role != "gradient":
+            names.setdefault(quantizer, name)
+    return [_Site(index, name, each) for index, (each, name) in enumerate(names.items())]
 
 
-def _with_placeholders(model: nn.Module) -> tuple[nn.Module, list[_Site]]:
-    """A copy in evaluation mode, which shares the model's weights."""
-    quantizers = find_quantizers(MODELS.named_layers(model))
-    sites: list[_Site] = []
-    # What deepcopy finds here, it takes for the copy. It cannot copy a weight that a hook computed.
-    copies: dict[int, Any] = {
-        id(tensor): tensor
-        for layer in model.modules()
-        for tensor in itertools.chain(layer.parameters(False), vars(layer).values())
-        if isinstance(tensor, Tensor)
-    }
-    for name, quantizer in quantizers.items():
-        assert isinstance(quantizer, FakeQuantize)
-        if not quantizer.enabled or quantizer._plan.role == "gradient":
-            copies[id(quantizer)] = nn.Identity()
-        elif id(quantizer) not in copies:
-            sites.append(_Site(name, quantizer))
-            copies[id(quantizer)] = _Placeholder(len(sites) - 1, sites[-1])
-    return copy.deepcopy(model, copies).eval(), sites
+@contextmanager
+def _evaluating(
+    model: nn.Module, sites: list[_Site], method: Callable[[_Site, Tensor], Tensor]
+) -> Iterator[None]:
+    """The model in evaluation mode, with `method` for each site and no other quantizer."""
+    for name, parameter in model.named_parameters():
+        if not parameter.is_meta:
+            check_memory(name, parameter)
+    with scratch(model), TORCH.uncompiled():
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                raise ValueError(f"cannot export {name}: it is on the meta device; load it first")
+        model.eval()
+        for layer in model.modules():
+            if isinstance(layer, Quantizer):
+                vars(layer)["_quantize"] = lambda x: x
+        for site in sites:
+            vars(site.quantizer)["_quantize"] = partial(method, site)
+        yield
 
 
-def _dynamic_batch(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _apart(example: _Example) -> _Example:
+    """Copies, since torch takes a tensor that is given twice for one input, and may write to it."""
+    copies: _Example = tree_map_only(Tensor, lambda x: x.detach().clone(), example)
+    return copies
+
+
+def _dynamic_batch(model: nn.Module, example: _Example) -> Any:
     shapes = torch.export.ShapesCollection()
-    for each in tree_leaves((args, kwargs)):
+    for each in tree_leaves(example):
         if isinstance(each, Tensor) and each.ndim:
             shapes[each] = {0: torch.export.Dim.AUTO}
-    return shapes.dynamic_shapes(model, args, kwargs)
+    return shapes.dynamic_shapes(model, *example)
 
 
 def _expand(model: ir.Model, sites: list[_Site]) -> None:
-    calls = [0] * len(sites)
-    for node in list(model.graph.all_nodes()):
+    # What depends on an input, as even a weight can.
+    varying: set[ir.Value | None] = set(model.graph.inputs)
+    placeholders = []
+    for node in model.graph.all_nodes():
+        is_constant = varying.isdisjoint(node.inputs)
+        if not is_constant:
+            varying.update(node.outputs)
         if node.domain == _DOMAIN:
-            index = node.attributes["index"].as_int()
-            site, call = sites[index], calls[index]
-            calls[index] += 1
-            with exporting(site.name, site.quantizer):
-                site.expand(node, model.graph, f"{site.name}.{call}" if call else site.name)
+            placeholders.append((node, is_constant))
+    for node, is_constant in placeholders:
+        site = sites[node.attributes["index"].as_int()]
+        with exporting(site.name, site.quantizer):
+            site.expand(node, model.graph, is_constant)
     model.opset_imports.pop(_DOMAIN, None)
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),  # The float weights.
@@ -142,32 +160,90 @@ def _expand(model: ir.Model, sites: list[_Site]) -> None:
     )(model)
 
 
-def export(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    path: PathLike,
-    kwargs: dict[str, Any],
-    dynamic_shapes: Any,
-    input_names: Sequence[str] | None,
-    output_names: Sequence[str] | None,
-) -> None:
-    stand_in, sites = _with_placeholders(TORCH.unwrapped(model))
-    with atomic_files(path) as draft:
-        # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
-        with torch.no_grad(), TORCH.uncompiled():
-            stand_in(*args, **kwargs)
+def _close_axes(program: torch.onnx.ONNXProgram) -> None:
+    """Declares a length that a loop in Python has fixed. A longer input would be cut short."""
+    assert program.exported_program is not None
+    bounds = program.exported_program.range_constraints.items()
+    fixed = {str(name): int(each.lower) for name, each in bounds if each.lower == each.upper}
+    for each in program.model.graph.inputs:
+        if each.shape is not None:
+            each.shape = ir.Shape([fixed.get(str(n), n) for n in each.shape])
+
+
+def _trace(
+    model: nn.Module, example: _Example, dynamic_shapes: Any, names: dict[str, Any]
+) -> torch.onnx.ONNXProgram:
+    sites = _sites(model)
+    # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
+    with _evaluating(model, sites, _Site.meet), torch.no_grad():
+        args, kwargs = _apart(example)
+        model(*args, **kwargs)
+    with _evaluating(model, sites, _Site.placeholder):
+        args, kwargs = _apart(example)
         if dynamic_shapes is None:
-            dynamic_shapes = _dynamic_batch(stand_in, args, kwargs)
-        program = torch.onnx.export(
-            stand_in,
-            args,
-            kwargs=kwargs,
-            dynamic_shapes=dynamic_shapes or None,
-            input_names=input_names,
-            output_names=output_names,
-            opset_version=_onnx_nodes.OPSET,
-            verbose=False,
-        )
+            dynamic_shapes = _dynamic_batch(model, (args, kwargs))
+        try:
+            program = torch.onnx.export(
+                model,
+                # Given no keywords, torch takes a last argument that is a dict for them.
+                args if kwargs else (*args, {}),
+                kwargs=kwargs,
+                dynamo=True,
+                dynamic_shapes=dynamic_shapes or None,
+                opset_version=_onnx_nodes.OPSET,
+                verbose=False,
+                **names,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            if "torch.ops.fakequant." not in str(error):
+                raise
+            raise ValueError(
+                "cannot export a forward that calls a function of fakequant itself: use a "
+                "FakeQuantize layer"
+            ) from error
         assert program is not None
         _expand(program.model, sites)
+    _close_axes(program)
+    return program
+
+
+def _open_axes(program: torch.onnx.ONNXProgram) -> list[list[int]]:
+    """Those of each input that may have any length."""
+    shapes = [each.shape or () for each in program.model.graph.inputs]
+    return [[axis for axis, n in enumerate(each) if not isinstance(n, int)] for each in shapes]
+
+
+def _lengthened(example: _Example, open_axes: list[list[int]]) -> _Example | None:
+    """The example, repeated along each open axis of length 1. None if there is none."""
+    tensors = [each for each in tree_leaves(example) if isinstance(each, Tensor)]
+    if len(tensors) != len(open_axes):
+        return None
+    # Unlike any other, so that an input that is meant to broadcast does not come to fit.
+    lengths = {n for x in tensors for n in x.shape}
+    length = next(n for n in itertools.count(2) if n not in lengths)
+    shapes = [
+        tuple(length if n == 1 and axis in axes else n for axis, n in enumerate(x.shape))
+        for x, axes in zip(tensors, open_axes, strict=True)
+    ]
+    if shapes == [x.shape for x in tensors]:
+        return None
+    rest = iter(shapes)
+    longer: _Example = tree_map_only(Tensor, lambda x: x.expand(next(rest)), example)
+    return longer
+
+
+def export(
+    model: nn.Module, example: _Example, path: PathLike, dynamic_shapes: Any, **names: Any
+) -> None:
+    model = TORCH.unwrapped(model)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        # It knows tensors by their identity, which copies lose.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *example)
+    with atomic_files(path) as draft:
+        program = _trace(model, example, dynamic_shapes, names)
+        # torch leaves a length of 1 open in the inputs, and yet can fix it further on.
+        if longer := _lengthened(example, _open_axes(program)):
+            with suppress(Exception):  # The model need not take any other length.
+                second = _trace(model, longer, dynamic_shapes, names)
+                program = second if _open_axes(second) == _open_axes(program) else program
         program.save(draft)

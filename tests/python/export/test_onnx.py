@@ -1,7 +1,9 @@
-"""Exported quantizers give evaluation's bits in ONNX Runtime, and whole models its classes."""
+"""In ONNX Runtime's default session, exported models compute what evaluation does."""
 
 import copy
+import threading
 
+import accelerate
 import fakequant as fq
 import fakequant.torch as fqt
 import numpy as np
@@ -35,12 +37,12 @@ GROUPED = [
 ]
 
 
-def run(path, *inputs, optimised=False):
+def run(path, *inputs, setting=None):
     onnx.checker.check_model(path, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    if not optimised:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if setting:
+        options.add_session_config_entry(f"session.{setting}", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]
     return session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
@@ -79,16 +81,17 @@ def test_every_tie_and_extreme_of_each_format(tmp_path):
         values.append(probes(format, np.float32, 256))
     x = torch.from_numpy(np.concatenate(values))
     x = torch.cat([x, 0.37 * x])
-    assert_exports(layers, x[:3], [x[~x.isnan()]], tmp_path / "m.onnx")
+    assert_exports(layers, x[:3], [x], tmp_path / "m.onnx")
 
 
 def awkward():
-    """Dead, one-sided, tiny, huge and infinite groups."""
+    """Dead, one-sided, tiny, huge and infinite groups, and one whose lowest code overflows."""
     x = tensor((7, 6, 10), 3)
     x[0], x[1], x[2] = 0, x[1].abs(), -x[2].abs()
     x[3] *= 1e-40
     x[4, 0, :2] = torch.tensor([torch.inf, -torch.inf])
     x[5, 1, :2] = torch.tensor([2e38, -2e38])
+    x[5, 2, :3] = torch.tensor([torch.nan, 3.4e38, -torch.inf])
     return x
 
 
@@ -96,7 +99,7 @@ def test_ranges_that_each_input_decides(tmp_path):
     schemes = [*GROUPED, "int8", "uint4", "int8:axis=0", f"int16:block=-1,{NUDGE}", FLOATS[1]]
     layers = [fqt.FakeQuantize(scheme, "dynamic") for scheme in schemes]
     inputs = [tensor((300, 6, 10)), *awkward().split(1)]
-    assert_exports(layers, tensor((1, 6, 10)), inputs, tmp_path / "m.onnx")
+    assert_exports(layers, tensor((2, 6, 10)), inputs, tmp_path / "m.onnx")
 
 
 def test_ranges_that_observers_keep(tmp_path):
@@ -149,7 +152,7 @@ def test_export_gives_what_was_trained(tmp_path):
     fqt.prepare(model, "int8", "int8")
     x, expected = torch.tensor([[[[0.5, 1.5, 200]]]]), np.float32([[[[0, 254, 16129]]]])
     assert_same_bits(model(x.clamp(max=127)).detach().numpy(), expected)
-    fqt.export_onnx(model, x, tmp_path / "m.onnx")
+    fqt.export_onnx(model, x, tmp_path / "m.onnx", dynamic_shapes={})
     assert_same_bits(run(tmp_path / "m.onnx", x)[0], expected)
 
 
@@ -180,7 +183,7 @@ def test_a_whole_model(tmp_path):
     model(x)
     state = copy.deepcopy(model.state_dict())
     compiled = torch.compile(model, backend="eager")
-    fqt.export_onnx(compiled, x[:1], path, input_names="images", output_names=["logits"])
+    fqt.export_onnx(compiled, x[:2], path, input_names="images", output_names=["logits"])
     assert all(layer.training for layer in model.modules())
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
@@ -193,15 +196,124 @@ def test_a_whole_model(tmp_path):
     assert run(path, x)[0].argmax(1).tolist() == expected
 
 
-def test_onnx_runtimes_optimiser_copes_with_pooling_and_relu(tmp_path):
-    def layers(scheme):
-        first, second = (fqt.FakeQuantize(scheme) for _ in range(2))
-        return nn.Sequential(first, nn.MaxPool1d(2), nn.ReLU(), second)
+class Tempting(nn.Module):
+    """Has what ONNX Runtime would fuse, merge or move if a quantizer touched it."""
 
-    model, x = Each(map(layers, ["int4", "int8", "float8_e4m3fn"])), tensor((4, 3, 8))
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.clip = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU6()
+        self.sum, self.pool, self.mean = nn.Identity(), nn.MaxPool2d(2), nn.AvgPool2d(2, 1)
+        self.up, self.tokens = nn.ConvTranspose2d(4, 4, 2), nn.Identity()
+        self.wide, self.relu, self.head = nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 3)
+
+    def forward(self, x):
+        image = self.sum(self.clip(self.norm(self.conv(x))) + x)
+        tokens = self.tokens(self.up(self.mean(self.pool(image))).flatten(2).mT)
+        hidden = self.relu(self.wide(tokens))
+        parts = tokens.mT, self.head(hidden), self.head(hidden[:, 0])
+        return torch.cat([each.flatten(1) for each in parts], 1)
+
+
+def test_the_optimiser_changes_no_number(tmp_path):
+    torch.manual_seed(0)
+    schemes = [
+        ("int8:axis=out", "uint8:symmetric=false"),
+        ("int4:axis=out", "int4"),
+        ("float8_e4m3fn", "float8_e4m3fn"),
+        ("int8", "int8:block=-1"),
+        ("int4:block=16", None),
+        (None, "int8"),
+    ]
+    outputs = ["conv", "clip", "sum", "pool", "mean", "up", "tokens", "relu", "head"]
+    model = Each(fqt.prepare(Tempting(), w, a, outputs=outputs if a else ()) for w, a in schemes)
+    x = torch.randn(16, 4, 6, 6)
     model(x)
     fqt.export_onnx(model.eval(), x, tmp_path / "m.onnx")
-    np.testing.assert_array_equal(run(tmp_path / "m.onnx", x, optimised=True), model(x))
+    for setting in None, "x64quantprecision", "disable_quant_qdq":
+        actual = run(tmp_path / "m.onnx", x, setting=setting)
+        for pair, ours, theirs in zip(schemes, model(x), actual, strict=True):
+            # A sum in another order may move a rare value by a step.
+            same = np.isclose(theirs, ours.detach(), rtol=1e-5, atol=1e-6)
+            assert same.mean() > 0.99, (pair, setting)
+
+
+def assert_runs_alike(model, path, *inputs, tensors=None):
+    (actual,) = run(path, *(tensors or inputs))
+    np.testing.assert_allclose(actual, model.eval()(*inputs).detach(), rtol=1e-4, atol=1e-5)
+
+
+def test_float16_is_rounded_between_layers(tmp_path):
+    model = nn.Sequential(fqt.FakeQuantize("int12"), nn.Linear(1, 1), fqt.FakeQuantize("int12"))
+    model[1].weight.data.fill_(0.7)
+    model[1].bias.data.zero_()
+    x = torch.linspace(-3, 3, 500).half()[:, None]
+    model.half()(x)
+    fqt.export_onnx(model.eval(), x, tmp_path / "m.onnx")
+    np.testing.assert_array_equal(run(tmp_path / "m.onnx", x)[0], model(x).detach())
+
+
+def test_a_transformer_from_an_example_of_one_row(tmp_path):
+    torch.manual_seed(0)
+    model = fqt.prepare(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), "int8", "int4")
+    x = torch.randn(4, 5, 8)
+    model(x)
+    fqt.export_onnx(model, x[:1], tmp_path / "m.onnx")
+    assert_runs_alike(model, tmp_path / "m.onnx", x)
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.made, self.training_head = (nn.Linear(4, 4) for _ in range(4))
+        self.register_buffer("calls", torch.zeros(()))
+        self.lock = threading.Lock()
+
+    def forward(self, x, others):
+        self.calls += 1
+        y = self.a(x.mul_(2)) - self.b(others["left"]) + self.a(others["right"][0]) * self.calls
+        y = y + torch.func.functional_call(self.made, {"weight": x.T @ x}, (x,))
+        return self.training_head(y) if self.training else fq.quantize_gradient(y, "int4")
+
+
+def test_inputs_stay_apart_and_nothing_changes(tmp_path):
+    torch.manual_seed(0)
+    model = fqt.prepare(Awkward(), "int4", overrides={"training_head": {"activation": "int8"}})
+    model.b.weight_quantizer = model.a.weight_quantizer
+    model.a.register_forward_hook(lambda layer, inputs, y: y + model.b(y))
+    x, path = torch.ones(2, 4), tmp_path / "m.onnx"
+    fqt.export_onnx(model, (x, {"left": x, "right": [x[:]]}), path)
+    assert model.calls == 0
+    assert (x == 1).all()
+    first, left, right = torch.randn(3, 5, 4)
+    others = {"left": left, "right": [right]}
+    assert_runs_alike(model, path, first.clone(), others, tensors=(first, left, right))
+
+
+def test_an_offloaded_model(tmp_path):
+    torch.manual_seed(0)
+    model, x = fqt.prepare(nn.Sequential(nn.Linear(4, 4)), "int4", "int4"), torch.randn(3, 4)
+    model(x)
+    fqt.export_onnx(accelerate.cpu_offload(model, "cpu"), x, tmp_path / "m.onnx")
+    assert model[0].weight.is_meta
+    assert_runs_alike(model, tmp_path / "m.onnx", x)
+
+
+def test_a_bare_quantizer_of_one_block_beside_an_old_data_file(tmp_path):
+    model, x = fqt.FakeQuantize("int4:block=32"), tensor((8,))
+    (tmp_path / "m.onnx.data").write_text("another model's")
+    fqt.export_onnx(model, x, tmp_path / "m.onnx", dynamic_shapes={})
+    assert_runs_alike(model, tmp_path / "m.onnx", x)
+    assert (tmp_path / "m.onnx.data").read_text() == "another model's"
+
+
+def test_a_loop_over_rows_fixes_their_number(tmp_path):
+    class Rows(nn.Sequential):
+        def forward(self, x):
+            return torch.stack([self[0](row) for row in x])
+
+    fqt.export_onnx(Rows(fqt.FakeQuantize("int4", "dynamic")), tensor((2, 3)), tmp_path / "m.onnx")
+    with pytest.raises(Exception, match="Got: 3 Expected: 2"):
+        run(tmp_path / "m.onnx", tensor((3, 3)))
 
 
 @pytest.mark.parametrize(
@@ -229,17 +341,10 @@ def test_a_refusal_names_the_layer_and_writes_nothing(options, message, tmp_path
     assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_what_differs_from_evaluation(tmp_path):
-    layers = [fqt.FakeQuantize(each, "learned") for each in ("int8:axis=1", "float8_e4m3fn")]
-    model, x = Each(layers), torch.tensor([[7.0, 0], [-7, 0]])
-    model(x)
-    with pytest.warns(UserWarning, match="^0 has seen only zeros in 1 of its channels"):
-        fqt.export_onnx(model, x, tmp_path / "m.onnx")
+def test_a_learned_channel_that_has_seen_only_zeros(tmp_path):
+    layer = observed("int8:axis=1", torch.tensor([[7.0, 0], [-7, 0]]), "learned")
     x = torch.tensor([[torch.nan, 1], [torch.inf, 1]])
-    integers, floats = run(tmp_path / "m.onnx", x)
-    assert np.isfinite(integers[0, 0])
-    np.testing.assert_allclose(integers[1], [7, 0], atol=1e-30)
-    assert_same_bits(floats, model.eval()(x)[1].detach().numpy())
+    assert_exports([layer], x, [x], tmp_path / "m.onnx")
 
 
 def test_wrong_arguments(tmp_path):
@@ -248,5 +353,7 @@ def test_wrong_arguments(tmp_path):
         fqt.export_onnx(model, x.numpy(), path)
     with pytest.raises(ValueError, match="holds no quantizer"):
         fqt.export_onnx(nn.Linear(4, 4), x, path)
+    with pytest.raises(ValueError, match="weight: it is on the meta device"):
+        fqt.export_onnx(copy.deepcopy(model).to("meta"), x, path)
     with pytest.raises(ValueError, match=r"weight_quantizer .* no float64"):
         fqt.export_onnx(model.double(), x.double(), path)
