@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -141,7 +142,11 @@ def shaped(
 
 def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
     """The shape of each of the scales that `quantize` returns, or None where it returns none."""
-    groups = scale_shape(scheme._native, tuple(shape))
+    return used_scales(scheme, scale_shape(scheme._native, tuple(shape)), given)
+
+
+def used_scales(scheme: Scheme, groups: tuple[int, ...], given: Scales) -> Scales:
+    """The same, from the shape of the groups."""
     by_range = scheme.arithmetic == "paddle"
     two_levels = scheme._has_two_levels and (given.scale is None or given.tensor_scale is not None)
     return Scales(
@@ -161,14 +166,12 @@ _FRAMEWORKS = (
     ("paddle.pir", ("Value",), ".paddle._adapter"),
 )
 _by_type: dict[type, Adapter] = {}
-# The torch adapter sets this. It gives the adapter for a tensor that torch.compile is tracing.
-find_traced: Callable[[object], Adapter | None] | None = None
+# The torch adapter sets this. It gives the adapter for a tensor in a call on x that torch traces.
+find_traced: Callable[[object, object], Adapter | None] | None = None
 
 
 def find_adapter(value: object) -> Adapter | None:
-    # First, so that a compiled function does not depend on what the table below holds.
-    if find_traced is not None and (adapter := find_traced(value)) is not None:
-        return adapter
+    """The one that reads a tensor's values at once."""
     adapter = _by_type.get(type(value))
     if adapter is not None:
         return adapter
@@ -181,6 +184,31 @@ def find_adapter(value: object) -> Adapter | None:
             _by_type[type(value)] = importlib.import_module(home, __package__).ADAPTER
             return _by_type[type(value)]
     return None
+
+
+def find_caller(value: object, x: object) -> Adapter | None:
+    """The adapter for an argument of a public function of x, which a tracer may have to record."""
+    # First, so that a compiled function does not depend on what the table holds.
+    if find_traced is not None and (adapter := find_traced(value, x)) is not None:
+        return adapter
+    if (adapter := _by_type.get(type(value))) is not None:
+        return adapter
+    # This may load the torch adapter.
+    adapter = find_adapter(value)
+    return (find_traced and find_traced(value, x)) or adapter
+
+
+def is_symbol(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+
+
+def symbolic_call(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """For an x that has no adapter. torch.fx's symbols have no dtype, so it records the call."""
+    arguments = {name: variables[name] for name in inspect.signature(function).parameters}
+    x = arguments.pop(name := next(iter(arguments)))
+    if not is_symbol(x):
+        raise not_a_tensor(name, x)
+    return x.tracer.create_proxy("call_function", function, (x,), arguments)
 
 
 def not_a_tensor(name: str, value: object) -> TypeError:

@@ -52,6 +52,9 @@ class Direct(ABC):
     def lend(self, tensor: Tensor) -> Any:
         """A dense tensor, as the native module takes it."""
 
+    def check(self, name: str, tensor: Tensor) -> None:  # noqa: B027
+        """Refuses a tensor that has no values to lend."""
+
     def queue(self, like: Tensor) -> Any:
         """The stream and allocator for a GPU tensor."""
         return None

@@ -17,12 +17,14 @@ from ._adapters import (
     Random,
     Scales,
     Tensor,
-    adapter_for,
-    find_adapter,
+    find_caller,
+    is_symbol,
     not_a_tensor,
     scale_dtype,
     shaped,
+    symbolic_call,
 )
+from ._direct import Direct
 from ._formats import FormatLike, name_of, native_format
 from ._scheme import Scheme, SchemeLike, as_scheme
 from ._tracing import constant
@@ -42,21 +44,26 @@ def _not_float(name: str, dtype: str) -> TypeError:
     return TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
 
 
-def _open(x: Tensor, out: Tensor = None) -> tuple[Adapter, str]:
-    adapter = find_adapter(x)
-    if adapter is None:
-        raise not_a_tensor("x", x)
+def _check_values(adapter: Adapter, name: str, tensor: Tensor) -> None:
+    """Comes before any use of the shape, which a lazy or nested tensor lacks."""
+    if not adapter.is_traced and isinstance(adapter, Direct):
+        adapter.check(name, tensor)
+
+
+def _checked_dtype(adapter: Adapter, x: Tensor, out: Tensor = None) -> str:
     dtype = adapter.dtype_name(x.dtype)
     if dtype not in FLOAT_DTYPES:
         raise _not_float("x", dtype)
     if out is not None:
-        if find_adapter(out) is not adapter:
+        if find_caller(out, x) is not adapter:
             raise _checks.wrong_type("out", f"of x's kind, {type(x).__name__}", out)
         if adapter.dtype_name(out.dtype) != dtype:
             raise TypeError(f"out must be {dtype}, as x is, got {adapter.dtype_name(out.dtype)}")
+        _check_values(adapter, "x", x)
+        _check_values(adapter, "out", out)
         if tuple(out.shape) != tuple(x.shape):
             raise ValueError(f"out must have shape {tuple(x.shape)}, got {tuple(out.shape)}")
-    return adapter, dtype
+    return dtype
 
 
 def _random(
@@ -72,7 +79,7 @@ def _random(
             _checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, offset, bits
         )
     if seed is not None:
-        if find_adapter(seed) is not adapter or "int" not in adapter.dtype_name(seed.dtype):
+        if find_caller(seed, x) is not adapter or "int" not in adapter.dtype_name(seed.dtype):
             raise _checks.wrong_type("seed", "an integer, or an integer tensor of x's kind", seed)
         if math.prod(seed.shape) != 1:
             raise ValueError(f"seed must have one element, got shape {tuple(seed.shape)}")
@@ -81,6 +88,7 @@ def _random(
 
 def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
     """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
+    _check_values(adapter, "x", x)
     wide = scale_dtype(dtype)
     scale, range, zero_point, tensor_scale = values
     convert = adapter.as_scales
@@ -122,7 +130,9 @@ def cast(
     "stochastic". With `saturate`, overflow and inf give the format's bound. Element i takes draw
     `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
     """
-    adapter, _ = _open(x, out)
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(cast, locals())  # type: ignore[no-any-return]
+    _checked_dtype(adapter, x, out)
     if type(rounding) is not str or rounding != "nearest_even":
         rounding = _rounding_name(_checks.text("rounding", rounding))
     is_eager_text = not adapter.is_traced and type(format) is str
@@ -164,7 +174,9 @@ def fake_quantize(
     when `scale` or `range` is given. A `scale`, `range` or `zero_point` that requires a gradient
     gets that of LSQ.
     """
-    adapter, dtype = _open(x, out)
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(fake_quantize, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x, out)
     is_eager_text = not adapter.is_traced and type(scheme) is str
     scheme = _eager_scheme(scheme) if is_eager_text else as_scheme(scheme)
     computed = scale is None and range is None
@@ -209,7 +221,9 @@ def quantize_gradient(
     NaN and inf in the gradient stay as they are, so that loss scaling still sees an overflow. The
     scales are constants. They are read, and a missing seed is drawn, in this call.
     """
-    adapter, dtype = _open(x)
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(quantize_gradient, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x)
     scheme = as_scheme(scheme)
     given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
     _rehearse(scheme._text, x.ndim, *[each is not None for each in given])  # type: ignore[attr-defined]
@@ -248,7 +262,9 @@ def quantize(
     random_bits: int | None = None,
 ) -> Quantized:
     """The codes and scales behind `fake_quantize`. They take no part in autograd."""
-    adapter, dtype = _open(x)
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(quantize, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x)
     scheme = as_scheme(scheme)
     given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
@@ -256,17 +272,26 @@ def quantize(
     return Quantized(codes, scheme, x.dtype, *used)
 
 
+@constant
+def _code_dtype(scheme: str) -> str:
+    return as_scheme(scheme)._native.format.code_dtype
+
+
 def dequantize(q: Quantized) -> Any:
     """The values that `fake_quantize` gives for the arguments that made `q`."""
     if not isinstance(q, Quantized):
+        if is_symbol(q):
+            return symbolic_call(dequantize, locals())
         raise _checks.wrong_type("q", "the result of quantize", q)
-    adapter = adapter_for("q.codes", q.codes)
+    if (adapter := find_caller(q.codes, q.codes)) is None:
+        raise not_a_tensor("q.codes", q.codes)
     scheme = as_scheme(q.scheme)
     dtype = adapter.dtype_name(q.dtype)
     if dtype not in FLOAT_DTYPES:
         raise _not_float("q.dtype", dtype)
-    expected = scheme._native.format.code_dtype
+    expected = _code_dtype(scheme._text)
     if adapter.dtype_name(q.codes.dtype) != expected:
         raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")
+    _check_values(adapter, "q.codes", q.codes)
     scales = _scales(adapter, q.codes, dtype, scheme, q.scale, q.range, q.zero_point, None)
     return adapter.dequantize(q.codes, scheme, scales, q.dtype)

@@ -1,5 +1,6 @@
 """Tensors, options and processes that are legal but rare."""
 
+import dataclasses
 import subprocess
 import sys
 import textwrap
@@ -8,7 +9,6 @@ import fakequant as fq
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 
 VALUES = [0.3, -2.2, 7.4, 9.0, -20.0]
@@ -47,16 +47,85 @@ def test_gradient_of_zeros_that_has_no_memory():
     assert x.grad.tolist() == [0] * 5
 
 
-def test_tensors_that_only_stand_for_data_are_refused():
-    with FakeTensorMode(), pytest.raises(TypeError, match="x must be a plain tensor"):
-        ours(torch.ones(100))
-    for transform in (torch.func.functionalize, torch.func.vmap):
-        with pytest.raises(TypeError, match="x must be a plain tensor"):
-            transform(ours)(torch.ones(2, 100))
-    freed = torch.ones(100)[10:]
-    freed.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="x holds no data"):
-        ours(freed)
+def shrunk(x, size):
+    x.untyped_storage().resize_(size)
+    return x
+
+
+def masked():
+    return torch.masked.masked_tensor(torch.ones(4, 4), torch.eye(4, dtype=torch.bool))
+
+
+def nested(layout):
+    return torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=layout)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: shrunk(torch.ones(100)[10:], 0), "has been freed"),
+        (lambda: shrunk(torch.ones(100)[10:], 396), "has been freed"),
+        (lambda: shrunk(torch.ones(10, 10)[:, ::3].T, 396), "has been freed"),
+        (lambda: torch.eye(4).to_sparse(), "strided tensor .* got layout torch.sparse_coo"),
+        (lambda: torch.eye(4).to_mkldnn(), "strided tensor"),
+        (lambda: nested(torch.strided), "got a nested one"),
+        (lambda: nested(torch.jagged), "got a nested one"),
+        (masked, "plain tensor, got a MaskedTensor"),
+        (torch.nn.UninitializedParameter, "lazy layer must run"),
+    ],
+)
+def test_a_tensor_without_plain_values_is_refused_as_any_argument(make, message):
+    x = torch.ones(4, 4)
+    for call in (
+        ours,
+        lambda odd: fq.cast(odd, "int4"),
+        lambda odd: fq.fake_quantize(odd, "int4:axis=0", scale=torch.ones(4)),
+        lambda odd: fq.quantize(odd, "int4"),
+        lambda odd: fq.quantize_gradient(odd, "int4"),
+        lambda odd: fq.abs_percentile(odd, 50),
+        lambda odd: fq.cast(x, "int4", out=odd),
+        lambda odd: fq.fake_quantize(x, "int4", out=odd),
+        lambda odd: fq.fake_quantize(x, "int4", scale=odd),
+        lambda odd: fq.quantize(x, "int4", range=odd),
+        lambda odd: fq.dequantize(dataclasses.replace(fq.quantize(x, "int4"), scale=odd)),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(make())
+
+
+def test_freed_codes_seeds_and_saved_inputs_are_refused():
+    q = fq.quantize(torch.ones(8), "int4")
+    with pytest.raises(ValueError, match=r"q\.codes holds no data"):
+        fq.dequantize(dataclasses.replace(q, codes=shrunk(q.codes, 7)))
+    with pytest.raises(ValueError, match="seed holds no data"):
+        fq.cast(torch.ones(8), "int4", rounding="stochastic", seed=shrunk(torch.tensor(1), 0))
+    x = torch.ones(8, requires_grad=True)
+    y = ours(x)
+    shrunk(x, 4)
+    with pytest.raises(ValueError, match="backward pass reads, holds no data"):
+        y.sum().backward()
+
+
+def test_negated_and_lazily_cloned_tensors_have_their_values():
+    x = torch.tensor(VALUES)
+    negated = torch.complex(x, -x).conj().imag
+    for each in negated, torch._neg_view(-x), torch._lazy_clone(x):
+        assert torch.equal(ours(each), theirs(x))
+        assert fq.quantize(each, "int4", scale=1.0).codes.tolist() == theirs(x).tolist()
+        assert torch.equal(fq.cast(torch.tensor(VALUES), "int4", out=each), theirs(x))
+        assert torch.equal(x, torch.tensor(VALUES))
+    assert torch.equal(
+        fq.fake_quantize(x, "int4", scale=torch._neg_view(-torch.ones(()))), theirs(x)
+    )
+
+
+def test_sparse_gradient_of_an_embedding():
+    table = torch.tensor(VALUES)[:, None].requires_grad_()
+    rounded = fq.quantize_gradient(ours(table), "int4", scale=1.0)
+    rows = torch.nn.functional.embedding(torch.tensor([0, 0, 4]), rounded, sparse=True)
+    (0.7 * rows).sum().backward()
+    assert table.grad.flatten().tolist() == [1, 0, 0, 0, 0]
 
 
 def test_masked_array_is_refused():

@@ -1,5 +1,6 @@
 """torch tensors: eager calls go straight to the kernels, and traced calls to the operators."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,21 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from .. import _adapters, _checks, _core
-from .._adapters import NUMBER_TYPES, Adapter, Numbers, Random, Scales, Tensor, shaped
+from .._adapters import NUMBER_TYPES, Adapter, Numbers, Random, Scales, Tensor, used_scales
 from .._numpy_adapter import real_array
-from .._scheme import Scheme, as_scheme
-from . import _autograd
+from .._scheme import Scheme
+from . import _autograd, _library
 from ._autograd import needs_grad
 from ._library import OPERATORS, random_arguments, scheme_arguments
-from ._memory import Memory, draw_seed, dtype_name, with_huge_pages
-from ._memory import check_memory as _check_memory
-
-__all__ = ["ADAPTER", "_check_memory"]
+from ._memory import (
+    Memory,
+    check_memory,
+    draw_seed,
+    dtype_name,
+    is_traced,
+    is_transformed,
+    with_huge_pages,
+)
 
 # Up to this many bytes, a needless copy costs less than an autograd.Function.
 _CHEAP_CLONE = 128 << 10
@@ -63,14 +69,11 @@ def _savable(x: Tensor, scheme: Scheme, values: tuple[Any, ...]) -> Scales | Non
 class _Eager(Memory):
     def _usual_result(self, x: Tensor, clipped: bool) -> Tensor:
         """A tensor for a kernel to fill, with x's derivative unless clipped. None for another x."""
-        _check_memory("x", x)
+        check_memory("x", x)
         if not (x.is_cpu and x.is_contiguous()) or x.is_neg():
             return None
         if not needs_grad(x):
             return with_huge_pages(torch.empty_like(x))
-        # A trace sees the kernel only inside an autograd.Function.
-        if torch._C._is_tracing():
-            return None
         if clipped:
             return with_huge_pages(torch.empty_like(x))
         # A clone passes derivatives on.
@@ -78,7 +81,7 @@ class _Eager(Memory):
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
-            _check_memory(name, value)
+            check_memory(name, value)
             return _real(name, value, dtype, like)
         array = real_array(name, value, dtype)
         if array.ndim == 0:
@@ -87,7 +90,10 @@ class _Eager(Memory):
         return torch.tensor(array.copy(), device=like.device)
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
-        return 0, draw_seed(like) if seed is None else _seed_copy(seed, like)
+        if seed is None:
+            return 0, draw_seed(like)
+        check_memory("seed", seed)
+        return 0, _seed_copy(seed, like)
 
     def cast(
         self,
@@ -107,8 +113,6 @@ class _Eager(Memory):
             return _autograd.straight_through(
                 x, lambda x: self.run_cast(x, format, rounding, saturate, random, None)
             )
-        _check_memory("x", x)
-        _check_memory("out", out)
         _check_out(out, x)
         self.run_cast(x, format, rounding, saturate, random, out)
         # Autograd may have saved that tensor for a backward pass.
@@ -129,7 +133,7 @@ class _Eager(Memory):
                 continue
             if not isinstance(value, torch.Tensor):
                 return None
-            _check_memory(Scales._fields[index], value)
+            check_memory(Scales._fields[index], value)
             if value.requires_grad or value.is_neg() or needs_grad(value):
                 return None
         masks = clipped and needs_grad(x)
@@ -148,43 +152,38 @@ class _Eager(Memory):
     def fake_quantize(
         self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
     ) -> Tensor:
-        _check_memory("x", x)
+        check_memory("x", x)
         if out is None:
             return _autograd.fake_quantize(self, x, scheme, given, random, clipped)
-        _check_memory("out", out)
         _check_out(out, x, () if type(given) is Numbers else given)
         self.run_fake_quantize(x, scheme, given, random, out)
         increment_version(out)
         return out
 
-    def run_copy(self, x: Tensor, random: Random) -> Tensor:
+    def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
+        # A tracer may have come since the forward pass, and is_grads_batched hides the storage.
+        if is_traced() or not torch._C._has_storage(derivative):
+            dtype = torch.float64 if derivative.dtype is torch.float64 else torch.float32
+            number = partial(torch.full, (), dtype=dtype, device=derivative.device)
+            scales = [number(each) if type(each) in (int, float) else each for each in given]
+            return _library.Kernels(), Scales(*scales)
+        check_memory("the gradient", derivative)
+        if x is not None:
+            check_memory("x, which the backward pass reads,", x)
+        return self, given
+
+    def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
         return x.clone()
 
     def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        _check_memory("x", x)
         return _autograd.quantize_gradient(self, x, scheme, given, random)
-
-    def quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
-    ) -> tuple[Tensor, Scales]:
-        _check_memory("x", x)
-        return super().quantize(x, scheme, given, random)
-
-    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
-        _check_memory("q.codes", codes)
-        return super().dequantize(codes, scheme, scales, dtype)
 
 
 ADAPTER = _Eager()
 
 
-def _outside_the_graph(method: str, x: Tensor, scheme: str, given: Scales, last: Any) -> Any:
-    parsed = as_scheme(scheme)
-    return getattr(ADAPTER, method)(x, parsed, shaped(ADAPTER.broadcast, x, parsed, given), last)
-
-
 class _Traced:
-    """For torch.compile and torch.export. It reads no memory, and no length of x."""
+    """Wherever `is_traced`. It reads no memory, and no length of x."""
 
     is_traced = True
     dtype_name = staticmethod(dtype_name)
@@ -198,7 +197,7 @@ class _Traced:
 
     def as_scales(self, name: str, value: Any, dtype: str, like: Tensor) -> Tensor:
         if type(value) in (int, float):
-            return torch.full((), value, dtype=getattr(torch, dtype), device=like.device)
+            return like.new_full((), value, dtype=getattr(torch, dtype))
         if isinstance(value, list | tuple):
             value = torch.tensor(value, dtype=torch.float64)
         elif isinstance(value, (np.ndarray, np.generic)):
@@ -208,6 +207,9 @@ class _Traced:
         return _real(name, value, dtype, like)
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
+        if seed is None and not is_compiling() and is_transformed():
+            # vmap's `randomness` decides whether the items of a batch share it.
+            return 0, draw_seed(like)
         if seed is None:
             # Not x, which the operator would keep the compiler from fusing or freeing.
             return 0, OPERATORS.draw_seed(torch.empty(0, device=like.device))
@@ -224,7 +226,7 @@ class _Traced:
     ) -> Tensor:
         if out is not None:
             _check_out(out, x)
-        result = OPERATORS.cast(x, format, rounding, saturate, *random_arguments(random))
+        result = _library.cast(x, format, rounding, saturate, *random_arguments(random))
         return result if out is None else out.copy_(result)
 
     def fake_quantize(
@@ -234,28 +236,36 @@ class _Traced:
             _check_out(out, x, given)
         # Errors from inside an operator reach the caller as the compiler's own.
         _autograd.check_tensor_scale(given)
-        result = OPERATORS.fake_quantize(x, clipped, *scheme_arguments(scheme, given, random))
+        result = _library.fake_quantize(x, clipped, *scheme_arguments(scheme, given, random))
         return result if out is None else out.copy_(result)
 
     def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
         _autograd.check_gradient_scales(given)
-        return OPERATORS.quantize_gradient(x, *scheme_arguments(scheme, given, random))
+        if (
+            torch.compiler.is_exporting() or torch.jit.is_tracing()
+        ) and torch.onnx.is_in_onnx_export():
+            return x.clone()  # ONNX has no backward pass.
+        return _library.quantize_gradient(x, *scheme_arguments(scheme, given, random))
 
     def quantize(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Any:
-        return torch.compiler.disable(_outside_the_graph)(
-            "quantize", x, scheme._text, given, random
-        )
+        arguments = scheme_arguments(scheme, given, random)
+        codes, *scales = OPERATORS.quantize(x, *arguments)
+        pairs = zip(scales, used_scales(scheme, (), given), strict=True)
+        return codes, [None if shape is None else each for each, shape in pairs]
 
     def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
-        run = torch.compiler.disable(_outside_the_graph)
-        return run("dequantize", codes, scheme._text, scales, dtype)
+        return OPERATORS.dequantize(codes, dtype_name(dtype), scheme._text, *scales[:3])
+
+    def abs_percentile(self, x: Tensor, percentile: float, axis: int | None) -> Tensor:
+        return OPERATORS.abs_percentile(x, percentile, axis)
 
 
 _TRACED = _Traced()
 
 
-def _find_traced(value: object) -> Adapter | None:
-    return _TRACED if isinstance(value, torch.Tensor) and is_compiling() else None
+def _find_traced(value: object, x: object) -> Adapter | None:
+    is_torch = isinstance(value, torch.Tensor) and (x is value or isinstance(x, torch.Tensor))
+    return _TRACED if is_torch and is_traced(x) else None
 
 
 _adapters.find_traced = _find_traced

@@ -1,19 +1,26 @@
 """The derivatives of the public functions, for eager calls and for traced ones alike."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._adapters import Numbers, Random, Scales, Tensor
 from .._scheme import Scheme
+from ._memory import is_transformed
 
 
 class Kernels(Protocol):
     """What runs a kernel: on a tensor's memory, as `Direct` does, or as an operator in a graph."""
 
-    def run_copy(self, x: Tensor, random: Random) -> Tensor:
+    def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
+        """The kernels that can take this derivative, and the scales as those take them."""
+
+    def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
         """The forward pass of `quantize_gradient`."""
 
     def run_fake_quantize(
@@ -49,9 +56,24 @@ class _Call(NamedTuple):
     given: Scales
     random: Random
 
-    def quantize(self, x: Tensor, keep_non_finite: bool = False) -> Tensor:
-        kernels, scheme, given, random = self
-        return kernels.run_fake_quantize(x, scheme, given, random, None, keep_non_finite)
+
+def _quantize(x: Tensor, call: _Call, keep_non_finite: bool = False) -> Tensor:
+    kernels, scheme, given, random = call
+    return kernels.run_fake_quantize(x, scheme, given, random, None, keep_non_finite)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    """Whether a transform of torch.func wants its derivative, perhaps from outside another."""
+    while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+        wanted = tensor.requires_grad and torch.is_grad_enabled()
+        if is_gradtrackingtensor(tensor) and (wanted or _has_tangent(tensor)):
+            return True
+        tensor = inner
+    return False
 
 
 def needs_grad(tensor: Tensor) -> bool:
@@ -59,7 +81,44 @@ def needs_grad(tensor: Tensor) -> bool:
         return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return _is_differentiated(tensor) if is_transformed() else _has_tangent(tensor)
+
+
+class _Function(torch.autograd.Function):
+    """Its `forward` has `keep` save what the derivatives need, unless `ctx` is None."""
+
+    @staticmethod
+    def keep(ctx: Any, *arguments: Any) -> None:
+        pass
+
+
+@functools.cache
+def _for_transforms(function: type[_Function]) -> Any:
+    """The form that torch.func needs, whose calls take several times as long.
+
+    It takes the arguments' leaves and then their structure, as vmap's jvp fails on nested ones.
+    """
+
+    def forward(*flat: Any) -> Any:
+        return function.forward(None, *tree_unflatten(flat[:-1], flat[-1]))
+
+    def setup_context(ctx: Any, flat: tuple[Any, ...], output: Tensor) -> None:
+        function.keep(ctx, *tree_unflatten(flat[:-1], flat[-1]))
+
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Any, ...]:
+        # Whatever has a derivative comes before whatever is nested.
+        grads = function.backward(ctx, out_grad)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    methods = {each.__name__: staticmethod(each) for each in (forward, setup_context, backward)}
+    return type(function.__name__, (function,), {"generate_vmap_rule": True, **methods})
+
+
+def _apply(function: type[_Function], *arguments: Any) -> Tensor:
+    if not is_transformed():
+        return function.apply(*arguments)
+    leaves, structure = tree_flatten(arguments)
+    return _for_transforms(function).apply(*leaves, structure)
 
 
 def _own(result: Tensor) -> Tensor:
@@ -68,70 +127,87 @@ def _own(result: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, call: _Call, x: Tensor) -> None:
+    if ctx is None:
+        return
     kernels, scheme, given, random = call
     if type(given) is Numbers:
         ctx.rest, saved = call, [x]
     else:
+        seed = random.seed_tensor
         ctx.rest = kernels, scheme, None, random
         # An observer may move its scale in place before the backward pass.
-        saved = [x, *[None if each is None else each.clone() for each in given]]
+        saved = [x, *[None if each is None else each.clone() for each in given], seed]
     ctx.save_for_backward(*saved)
     if forward_ad._current_level >= 0:
         ctx.save_for_forward(*saved)
 
 
-def _restore(ctx: Any) -> tuple[_Call, Tensor]:
-    kernels, scheme, numbers, random = ctx.rest
+def _restore(ctx: Any, derivative: Tensor) -> tuple[_Call, Tensor, Tensor]:
+    kernels, scheme, given, random = ctx.rest
     x, *tensors = ctx.saved_tensors
-    return _Call(kernels, scheme, numbers or Scales(*tensors), random), x
+    if given is None:
+        given = Scales(*tensors[:4])
+        if tensors[4] is not None:
+            random = random._replace(seed_tensor=tensors[4])
+    if derivative.layout is not torch.strided:
+        # As from an embedding with sparse=True.
+        derivative = derivative.to_dense()
+    kernels, given = kernels.for_backward(x, derivative, given)
+    return _Call(kernels, scheme, given, random), x, derivative
 
 
-class _Identity(torch.autograd.Function):
+class _Identity(_Function):
     """Applies `function`, and passes derivatives on as they are."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        return _own(function(x))
+    def forward(ctx: Any, x: Tensor, function: Callable[..., Tensor], *rest: Any) -> Tensor:
+        return _own(function(x, *rest))
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None]:
-        return out_grad, None
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
+        return out_grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return tangent
 
 
-def straight_through(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    return _Identity.apply(x, function) if needs_grad(x) else function(x)
+def straight_through(x: Tensor, function: Callable[..., Tensor], *rest: Any) -> Tensor:
+    """torch.func must find any other tensor in `rest`, and not in a closure."""
+    return _apply(_Identity, x, function, *rest) if needs_grad(x) else function(x, *rest)
 
 
 def _mask(call: _Call, x: Tensor, derivative: Tensor) -> Tensor:
     """Zeroes a derivative where x was clamped."""
     if needs_grad(derivative):
-        return _Clipped.apply(derivative, call, x.detach())
+        return _apply(_Clipped, derivative, call, x.detach())
     kernels, scheme, given, random = call
     return kernels.run_clipped_gradient(x, derivative, scheme, given, random)
 
 
-class _Clipped(torch.autograd.Function):
+class _Clipped(_Function):
     """Quantizes `value` or, given x, masks `value` as one of x's derivatives.
 
     That mask is the derivative of both, so every order of derivative comes out right.
     """
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, call: _Call, x: Tensor) -> Tensor:
+    def keep(ctx: Any, *arguments: Any) -> None:
+        value, call, x = arguments
         _save(ctx, call, value if x is None else x)
-        return _own(call.quantize(value) if x is None else _mask(call, x, value))
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, call: _Call, x: Tensor) -> Tensor:
+        _Clipped.keep(ctx, value, call, x)
+        return _own(_quantize(value, call) if x is None else _mask(call, x, value))
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None, None]:
-        return _mask(*_restore(ctx), out_grad), None, None
+        return _mask(*_restore(ctx, out_grad)), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Tensor) -> Tensor:
-        return _mask(*_restore(ctx), tangent)
+        return _mask(*_restore(ctx, tangent))
 
 
 class _AlreadyClipped(_Clipped):
@@ -149,11 +225,11 @@ def record_clipped(
     return _AlreadyClipped.apply(x, _Call(kernels, scheme, given, random), (result,))
 
 
-class _Last(torch.autograd.Function):
-    """Ties a gradient to a source, so that it cannot pass for a constant in a second derivative."""
+class _Last(_Function):
+    """Ties a gradient to its sources, or it would pass for a constant in a second derivative."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, source: Tensor) -> Tensor:
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
         return gradient.detach()
 
     @staticmethod
@@ -161,30 +237,34 @@ class _Last(torch.autograd.Function):
         raise NotImplementedError("the gradient of a learned scale or zero point has no derivative")
 
 
-class _Learned(torch.autograd.Function):
+class _Learned(_Function):
     """LSQ. `step` is the call's scale or range, and `zero_point` its zero point."""
+
+    @staticmethod
+    def keep(ctx: Any, *arguments: Any) -> None:
+        x, _, _, call, ctx.clipped = arguments
+        _save(ctx, call, x)
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, step: Tensor, zero_point: Tensor, call: _Call, clipped: bool
     ) -> Tensor:
-        _save(ctx, call, x)
-        ctx.clipped = clipped
-        return _own(call.quantize(x))
+        if ctx is not None:
+            _Learned.keep(ctx, x, step, zero_point, call, clipped)
+        return _own(_quantize(x, call))
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
-        call, x = _restore(ctx)
+        call, x, out_grad = _restore(ctx, out_grad)
         kernels, scheme, given, random = call
         if not torch.is_grad_enabled():
             grads = kernels.run_learned_gradient(x, out_grad, scheme, given, random, ctx.clipped)
             return *grads, None, None
         with torch.no_grad():
             _, *sums = kernels.run_learned_gradient(x, out_grad, scheme, given, random, False)
-        source = x if x.requires_grad else out_grad
-        tied = (
-            None if each is None else _Last.apply(each.requires_grad_(), source) for each in sums
-        )
+        if not is_transformed():
+            sums = [None if each is None else each.requires_grad_() for each in sums]
+        tied = (None if each is None else _apply(_Last, each, x, out_grad) for each in sums)
         return _mask(call, x, out_grad) if ctx.clipped else out_grad, *tied, None, None
 
     @staticmethod
@@ -194,20 +274,24 @@ class _Learned(torch.autograd.Function):
         )
 
 
-class _QuantizeGradient(torch.autograd.Function):
+class _QuantizeGradient(_Function):
+    @staticmethod
+    def keep(ctx: Any, *arguments: Any) -> None:
+        _save(ctx, arguments[1], None)
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
         _save(ctx, call, None)
         # Were memory shared, an in-place ReLU on the result would change x behind autograd's back.
-        return call.kernels.run_copy(x, call.random)
+        return call.kernels.run_copy(x, *call[1:])
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None]:
-        call, _ = _restore(ctx)
-        return straight_through(out_grad, lambda grad: call.quantize(grad, True)), None
+        call, _, out_grad = _restore(ctx, out_grad)
+        return straight_through(out_grad, _quantize, call, True), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return tangent.clone()
 
 
@@ -234,11 +318,11 @@ def fake_quantize(
         step = given.range if given.scale is None else given.scale
         if needs_grad(step) or needs_grad(given.zero_point):
             call = _Call(kernels, scheme, given, random)
-            return _Learned.apply(x, step, given.zero_point, call, clipped)
+            return _apply(_Learned, x, step, given.zero_point, call, clipped)
     if not needs_grad(x):
         return kernels.run_fake_quantize(x, scheme, given, random, None)
     call = _Call(kernels, scheme, given, random)
-    return _Clipped.apply(x, call, None) if clipped else _Identity.apply(x, call.quantize)
+    return _apply(_Clipped, x, call, None) if clipped else _apply(_Identity, x, _quantize, call)
 
 
 def quantize_gradient(
@@ -246,5 +330,5 @@ def quantize_gradient(
 ) -> Tensor:
     check_gradient_scales(given)
     if not needs_grad(x):
-        return kernels.run_copy(x, random)
-    return _QuantizeGradient.apply(x, _Call(kernels, scheme, given, random))
+        return kernels.run_copy(x, scheme, given, random)
+    return _apply(_QuantizeGradient, x, _Call(kernels, scheme, given, random))

@@ -1,21 +1,23 @@
 """The operators `torch.ops.fakequant.*`, which stand for the public functions in traced graphs.
 
-`cast`, `fake_quantize` and `quantize_gradient` are differentiable. A compiler expands them, with
-the formulas of eager calls, into the others, each of which runs a kernel and has no autograd.
+`cast`, `fake_quantize` and `quantize_gradient` are differentiable, with the formulas of eager calls.
+They stay whole in every graph, so it can still be trained. Backward passes use the `_kernel`s.
 Scales are float32, or float64 for such an x. The kernels check shapes and repeat single numbers,
 so that a graph holds nothing that depends on a length.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from .._adapters import Random, Scales, Tensor, shaped
+from .. import _percentile
+from .._adapters import Random, Scales, Tensor, scale_dtype, shaped, used_scales
 from .._formats import native_format
 from .._scheme import Scheme, as_scheme
 from . import _autograd
-from ._memory import Memory, check_memory, draw_seed
+from ._memory import Memory, check_memory, draw_seed, dtype_name, is_transformed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,10 +28,8 @@ _MEMORY = Memory()
 
 _RANDOM = "SymInt seed=0, Tensor? seed_tensor=None, SymInt offset=0, int random_bits=23"
 _CAST = f"str format, str rounding, bool saturate, {_RANDOM}"
-_SCHEME = (
-    "str scheme, Tensor? scale=None, Tensor? range=None, Tensor? zero_point=None, "
-    f"Tensor? tensor_scale=None, {_RANDOM}"
-)
+_SCALES = "Tensor? scale=None, Tensor? range=None, Tensor? zero_point=None"
+_SCHEME = f"str scheme, {_SCALES}, Tensor? tensor_scale=None, {_RANDOM}"
 
 
 def random_arguments(random: Random) -> tuple[Any, ...]:
@@ -57,20 +57,39 @@ def _open(x: Tensor, arguments: tuple[Any, ...]) -> tuple[Scheme, Scales, Random
     check_memory("x", x)
     scheme, given, random = _read(*arguments)
     if len(arguments) > 1:
+        for name, each in zip(Scales._fields, given, strict=True):
+            if each is not None:
+                check_memory(name, each)
         given = shaped(_MEMORY.broadcast, x, scheme, given)
     return scheme, given, random
 
 
-def _define(schema: str, fake: Callable[..., Any] | None, *tags: torch.Tag) -> Callable[[F], F]:
-    """With `fake`, which makes its outputs, a kernel's operator; else one made of others."""
+def _for_each(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> Any:
+    """vmap's rule. Each item of the batch has its own ranges and draws, as it would alone."""
+
+    def item(index: int) -> Any:
+        pairs = zip(arguments, axes, strict=True)
+        return operator(
+            *[each if axis is None else each.select(axis, index) for each, axis in pairs]
+        )
+
+    results = [item(index) for index in range(info.batch_size)]
+    if not results:
+        raise ValueError("vmap needs a batch that is not empty for fakequant's operators")
+    if isinstance(results[0], tuple):
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+    return torch.stack(results), 0
+
+
+def _define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable[[F], F]:
+    """An operator that runs a kernel. `fake` makes its outputs, without their values."""
 
     def register(function: F) -> F:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        if fake is None:
-            _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        else:
-            _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-            torch.library.register_fake(f"fakequant::{name}", fake, lib=_LIBRARY)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fakequant::{name}", fake, lib=_LIBRARY)
+        rule = functools.partial(_for_each, getattr(OPERATORS, name))
+        torch.library.register_vmap(f"fakequant::{name}", rule, lib=_LIBRARY)
         return function
 
     return register
@@ -78,6 +97,13 @@ def _define(schema: str, fake: Callable[..., Any] | None, *tags: torch.Tag) -> C
 
 def _like_x(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
+
+
+def _checked_like_x(x: Tensor, *arguments: Any) -> Tensor:
+    scheme, given, _ = _read(*arguments)
+    if all(type(n) is int for each in (x, *given) if each is not None for n in each.shape):
+        shaped(_MEMORY.broadcast, x, scheme, given)
+    return _like_x(x)
 
 
 def _laid_out_like(x: Tensor, result: Tensor) -> Tensor:
@@ -96,13 +122,7 @@ _define(
 )(draw_seed)
 
 
-@_define("copy_with_seed(Tensor x, Tensor seed) -> Tensor", _like_x)
-def _copy_with_seed(x: Tensor, seed: Tensor) -> Tensor:
-    """With no use in the forward pass, a seed's draw would be dropped or put off."""
-    return _like_x(x).copy_(x)
-
-
-@_define(f"cast_kernel(Tensor x, {_CAST}) -> Tensor", _like_x)
+@_define(f"cast(Tensor x, {_CAST}) -> Tensor", _like_x)
 def _cast_kernel(x: Tensor, format: str, rounding: str, saturate: bool, *random: Any) -> Tensor:
     check_memory("x", x)
     result = _MEMORY.run_cast(x, native_format(format), rounding, saturate, _random(*random), None)
@@ -114,6 +134,27 @@ def _fake_quantize_kernel(x: Tensor, keep_non_finite: bool, *arguments: Any) -> 
     scheme, given, random = _open(x, arguments)
     result = _MEMORY.run_fake_quantize(x, scheme, given, random, None, keep_non_finite)
     return _laid_out_like(x, result)
+
+
+@_define(
+    f"fake_quantize(Tensor x, bool clipped, {_SCHEME}) -> Tensor",
+    lambda x, clipped, *arguments: _checked_like_x(x, *arguments),
+)
+def _fake_quantize_forward(x: Tensor, clipped: bool, *arguments: Any) -> Tensor:
+    return _fake_quantize_kernel(x, False, *arguments)
+
+
+@_define(f"quantize_gradient(Tensor x, {_SCHEME}) -> Tensor", _checked_like_x)
+def _quantize_gradient_forward(x: Tensor, *arguments: Any) -> Tensor:
+    _open(x, arguments)
+    return _like_x(x).copy_(x)
+
+
+# Programs that were saved after `run_decompositions` name these two.
+_define(f"cast_kernel(Tensor x, {_CAST}) -> Tensor", _like_x)(_cast_kernel)
+_define("copy_with_seed(Tensor x, Tensor seed) -> Tensor", _like_x)(
+    lambda x, _: _like_x(x).copy_(x)
+)
 
 
 @_define(f"clipped_gradient_kernel(Tensor x, Tensor out_grad, {_SCHEME}) -> Tensor", _like_x)
@@ -152,12 +193,80 @@ def _learned_gradient_kernel(
     return _laid_out_like(x, x_grad) if clipped else x.new_empty(0), *sums
 
 
-class _Kernels:
-    """The kernels' operators, as `_autograd` calls them."""
+def _scale_type(x: Tensor) -> Any:
+    return getattr(torch, scale_dtype(dtype_name(x.dtype)))
 
-    def run_copy(self, x: Tensor, random: Random) -> Tensor:
-        seed = random.seed_tensor
-        return x.clone() if seed is None else OPERATORS.copy_with_seed(x, seed)
+
+def _groups(x: Tensor, scheme: Scheme) -> tuple[int, ...]:
+    """The scales' shape, for lengths that a tracer may have left open."""
+    axis: Any = scheme.axis
+    shape, block = list(x.shape), scheme.block
+    # Refuses an axis that x lacks.
+    scheme._native.scale_shape([1] * x.ndim)
+    if block is None:
+        return () if axis is None else (shape[axis],)
+    runs = dict(enumerate(block, -2)) if isinstance(block, tuple) else {axis: block}
+    for each, run in runs.items():
+        each = -1 if each is None else each
+        shape[each] = 1 if run == -1 else (shape[each] + run - 1) // run
+    return tuple(shape)
+
+
+def _quantize_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    scheme, given, _ = _read(*arguments)
+    shapes = used_scales(scheme, _groups(x, scheme), given)
+    dtypes = _scale_type(x), _scale_type(x), torch.int32, _scale_type(x)
+    codes = x.new_empty(x.shape, dtype=getattr(torch, scheme._native.format.code_dtype))
+    return codes, *[
+        x.new_empty(0) if shape is None else x.new_empty(shape, dtype=dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
+
+
+@_define(
+    f"quantize(Tensor x, {_SCHEME}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _quantize_outputs
+)
+def _quantize(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The codes and the four scales. One that does not apply is empty."""
+    codes, used = _MEMORY.quantize(x, *_open(x, arguments))
+    return codes, *[x.new_empty(0) if each is None else each for each in used]
+
+
+@_define(
+    f"dequantize(Tensor codes, str dtype, str scheme, {_SCALES}) -> Tensor",
+    lambda codes, dtype, *_: codes.new_empty(codes.shape, dtype=getattr(torch, dtype)),
+)
+def _dequantize(codes: Tensor, dtype: str, *arguments: Any) -> Tensor:
+    return _MEMORY.dequantize(codes, *_open(codes, arguments)[:2], dtype)
+
+
+_define(
+    "abs_percentile(Tensor x, float percentile, int? axis) -> Tensor",
+    lambda x, _, axis: x.new_empty(_groups(x, Scheme("int8", axis=axis)), dtype=_scale_type(x)),
+)(_percentile.from_memory)
+
+# Their results take no part in autograd. A `detach` would not do, since tracers drop it.
+for _name in "quantize", "dequantize", "abs_percentile":
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _without_autograd(x: Tensor, operator: Any, *arguments: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(x, *arguments)
+
+
+class Kernels:
+    """The operators, as `_autograd` calls them for a call with this estimator."""
+
+    def __init__(self, clipped: bool = False) -> None:
+        self._clipped = clipped
+
+    def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
+        return self, given
+
+    def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+        arguments = scheme_arguments(scheme, given, random)
+        return _without_autograd(x, OPERATORS.quantize_gradient, *arguments)
 
     def run_fake_quantize(
         self,
@@ -169,7 +278,9 @@ class _Kernels:
         keep_non_finite: bool = False,
     ) -> Tensor:
         arguments = scheme_arguments(scheme, given, random)
-        return OPERATORS.fake_quantize_kernel(x, keep_non_finite, *arguments)
+        if keep_non_finite:
+            return OPERATORS.fake_quantize_kernel(x, True, *arguments)
+        return _without_autograd(x, OPERATORS.fake_quantize, self._clipped, *arguments)
 
     def run_clipped_gradient(
         self, x: Tensor, out_grad: Tensor, scheme: Scheme, given: Scales, random: Random
@@ -191,23 +302,43 @@ class _Kernels:
         return x_grad if clipped else out_grad, step, None if given.zero_point is None else zero
 
 
-_KERNELS = _Kernels()
-
-
-@_define(f"cast(Tensor x, {_CAST}) -> Tensor", None)
 def _cast(x: Tensor, *arguments: Any) -> Tensor:
-    return _autograd.straight_through(x, lambda x: OPERATORS.cast_kernel(x, *arguments))
+    return _autograd.straight_through(x, _without_autograd, OPERATORS.cast, *arguments)
 
 
-@_define(f"fake_quantize(Tensor x, bool clipped, {_SCHEME}) -> Tensor", None)
 def _fake_quantize(x: Tensor, clipped: bool, *arguments: Any) -> Tensor:
-    return _autograd.fake_quantize(_KERNELS, x, *_read(*arguments), clipped)
+    return _autograd.fake_quantize(Kernels(clipped), x, *_read(*arguments), clipped)
 
 
-@_define(f"quantize_gradient(Tensor x, {_SCHEME}) -> Tensor", None)
 def _quantize_gradient(x: Tensor, *arguments: Any) -> Tensor:
-    scheme, given, random = _read(*arguments)
-    # No kernel runs before the backward pass, so check now, unless a length is a symbol.
-    if all(type(n) is int for each in (x, *given) if each is not None for n in each.shape):
-        shaped(_MEMORY.broadcast, x, scheme, given)
-    return _autograd.quantize_gradient(_KERNELS, x, scheme, given, random)
+    return _autograd.quantize_gradient(Kernels(), x, *_read(*arguments))
+
+
+def _is_transformed(arguments: tuple[Any, ...]) -> bool:
+    """Whether torch.func wants a derivative, which it takes only from outside an operator."""
+    return is_transformed() and any(map(_autograd.needs_grad, filter(torch.is_tensor, arguments)))
+
+
+def _differentiable(name: str, formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Gives an operator its derivatives, and returns what calls it."""
+
+    def in_autograd(*arguments: Any) -> Tensor:
+        if _is_transformed(arguments):
+            raise NotImplementedError(
+                f"torch.func cannot differentiate fakequant::{name} in a compiled or exported "
+                "graph: transform the function itself, uncompiled"
+            )
+        return formula(*arguments)
+
+    def call(*arguments: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and _is_transformed(arguments):
+            return formula(*arguments)
+        return getattr(OPERATORS, name)(*arguments)
+
+    _LIBRARY.impl(name, in_autograd, "Autograd")
+    return call
+
+
+cast = _differentiable("cast", _cast)
+fake_quantize = _differentiable("fake_quantize", _fake_quantize)
+quantize_gradient = _differentiable("quantize_gradient", _quantize_gradient)

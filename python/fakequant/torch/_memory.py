@@ -77,6 +77,7 @@ def with_huge_pages(fresh: Tensor) -> Tensor:
 
 class Memory(Direct):
     dtype_name = staticmethod(functools.cache(dtype_name))
+    check = staticmethod(check_memory)
     # Unlike Tensor.__dlpack__, this makes no stream wait for another.
     lend = staticmethod(torch.to_dlpack)  # type: ignore[assignment, attr-defined]
 
