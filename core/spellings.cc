@@ -16,7 +16,7 @@ constexpr std::pair<const char*, const char*> kAdvice[] = {
     {"float|single|float32", "write float32"},
     {"double|float64", "the widest format is float32"},
     {"tf32|tensorfloat32", "write e8m10b127_ieee"},
-    {"bf8", "write float8_e5m2"},
+    {"bf8|(float8)?e5m2fn", "write float8_e5m2"},
     {"(float8)?u?e8m0(fnu)?", "write float8_e8m0fnu, which is for scale_format only"},
     {"float4e2m1fnx2", "write float4_e2m1fn"},
     {"mx(fp?|float)8(e4m3(fn)?)?", "write mxfp8"},

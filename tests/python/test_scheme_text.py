@@ -65,6 +65,7 @@ HINTS = {
     "float fp32 float64": ["float32"],
     "fp4 e2m1 FP4-E2M1 float4_e2m1fn_x2": ["float4_e2m1fn"],
     "fp8_e4m3fn e4m3fn float8e4m3fn": [E4M3, "float8_e4m3fnuz"],
+    "bf8 float8_e5m2fn": ["float8_e5m2"],
     "fp6 float6": ["float6_e2m3fn", "float6_e3m2fn"],
     "mxfp6 MX-FP6": ["mxfp6_e2m3", "mxfp6_e3m2"],
     "mx_fp8 mxfp8_e4m3fn": ["mxfp8"],
