@@ -37,6 +37,29 @@ function(fakequant_add_cuda)
   message(STATUS "fakequant: the CUDA backend is built for ${CMAKE_CUDA_ARCHITECTURES}")
 endfunction()
 
+# A process must have one HIP runtime, or the streams of one mean nothing to the other. PyTorch's
+# wheels bring their own, as "libamdhip64.so", so a Python package asks for that same name and looks
+# there first. The name comes from an empty library, since the real one would add its version.
+function(fakequant_link_hip_runtime target)
+  if(NOT SKBUILD)
+    target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:${FAKEQUANT_HIP_RUNTIME}>)
+    return()
+  endif()
+  set(folder ${PROJECT_BINARY_DIR}/hip_name)
+  file(CONFIGURE OUTPUT ${folder}/empty.cc CONTENT "")
+  add_library(fakequant_hip_name SHARED ${folder}/empty.cc)
+  set_target_properties(fakequant_hip_name PROPERTIES OUTPUT_NAME amdhip64
+    LIBRARY_OUTPUT_DIRECTORY ${folder} EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(${target} fakequant_hip_name)
+  # As an option, so that CMake does not put the empty library on the run path.
+  target_link_options(${target} PRIVATE
+    "LINKER:--push-state,--no-as-needed,$<TARGET_FILE:fakequant_hip_name>,--pop-state")
+  cmake_path(GET FAKEQUANT_HIP_RUNTIME PARENT_PATH rocm)
+  list(REMOVE_ITEM rocm ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
+  set_property(TARGET ${target} APPEND PROPERTY BUILD_RPATH ${rocm})
+  set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../torch/lib" ${rocm})
+endfunction()
+
 # CMake's own HIP language does not work with Debian's packages.
 function(fakequant_add_hip)
   find_program(FAKEQUANT_HIPCC hipcc PATHS /opt/rocm/bin)
@@ -65,7 +88,7 @@ function(fakequant_add_hip)
       COMMAND_EXPAND_LISTS VERBATIM)
     target_sources(fakequant PRIVATE ${object})
   endforeach()
-  target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:${FAKEQUANT_HIP_RUNTIME}>)
+  fakequant_link_hip_runtime(fakequant)
   message(STATUS "fakequant: the HIP backend is built for ${FAKEQUANT_HIP_ARCHITECTURES}")
 endfunction()
 

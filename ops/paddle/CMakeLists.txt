@@ -1,21 +1,12 @@
 # The Paddle plugin, built against the Paddle that Python_EXECUTABLE would import.
 
-# Reads the version file alone: importing Paddle is slow, and a GPU build may want a driver.
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c [[
-import importlib.util, pathlib, runpy
-root = pathlib.Path(importlib.util.find_spec("paddle").origin).parent
-version = runpy.run_path(root / "version" / "__init__.py")
-has = lambda key: str(version.get(key)) not in ("False", "None", "")
-platform = "hip" if has("hip_version") else "cuda" if has("cuda_version") else "cpu"
-print(root, version["full_version"], version["commit"], platform, sep=";", end="")
-]]
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/find_paddle.py"
   OUTPUT_VARIABLE paddle_facts
   RESULT_VARIABLE paddle_status
-  ERROR_QUIET)
+  ERROR_VARIABLE paddle_error)
 if(NOT paddle_status EQUAL 0)
-  message(FATAL_ERROR "${Python_EXECUTABLE} cannot find Paddle. Install paddlepaddle, or leave the "
-                      "plugin out with -DFAKEQUANT_PADDLE=OFF.")
+  message(FATAL_ERROR "${paddle_error}Or leave the plugin out with -DFAKEQUANT_PADDLE=OFF.")
 endif()
 list(POP_FRONT paddle_facts paddle_root paddle_version paddle_commit paddle_platform)
 message(STATUS "Paddle ${paddle_version} (${paddle_platform}): ${paddle_root}")
@@ -43,14 +34,23 @@ set_target_properties(fakequant_paddle PROPERTIES
 
 function(fakequant_use_paddle_cuda target)
   target_compile_definitions(${target} PRIVATE PADDLE_WITH_CUDA)
+  target_include_directories(${target} SYSTEM PRIVATE "${FAKEQUANT_CUDNN_INCLUDE_DIR}")
   foreach(folder IN LISTS CUDAToolkit_INCLUDE_DIRS)
     # Paddle includes Thrust, which CUDA 13 moved to cccl/.
     target_include_directories(${target} SYSTEM PRIVATE "${folder}" "${folder}/cccl")
   endforeach()
 endfunction()
 
+# Paddle's headers include cuDNN's, which is no part of the toolkit. A GPU Paddle has its wheel.
+macro(fakequant_find_cudnn)
+  find_path(FAKEQUANT_CUDNN_INCLUDE_DIR cudnn.h
+    HINTS ENV CUDNN_ROOT "${paddle_root}/../nvidia/cudnn" ${CUDAToolkit_INCLUDE_DIRS}
+    PATH_SUFFIXES include DOC "The folder of cudnn.h" ${ARGN})
+endmacro()
+
 if(paddle_platform STREQUAL "cuda")
   find_package(CUDAToolkit REQUIRED)
+  fakequant_find_cudnn(REQUIRED)
   fakequant_use_paddle_cuda(fakequant_paddle)
 elseif(paddle_platform STREQUAL "hip")
   find_path(FAKEQUANT_HIP_INCLUDE_DIR hip/hip_runtime.h
@@ -60,7 +60,8 @@ elseif(paddle_platform STREQUAL "hip")
 else()
   # Keeps the GPU path compiling where only the CPU wheel is installed.
   find_package(CUDAToolkit QUIET)
-  if(CUDAToolkit_FOUND)
+  fakequant_find_cudnn()
+  if(CUDAToolkit_FOUND AND FAKEQUANT_CUDNN_INCLUDE_DIR)
     add_library(fakequant_paddle_gpu_check OBJECT EXCLUDE_FROM_ALL ${paddle_sources})
     target_link_libraries(fakequant_paddle_gpu_check PRIVATE fakequant_paddle_headers)
     fakequant_use_paddle_cuda(fakequant_paddle_gpu_check)
