@@ -279,16 +279,23 @@ Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
     grid.high = static_cast<W>(*qmax);
     grid.low = -grid.high - 1;
   }
+  if (const std::optional<int> qmin = options.levels.qmin) {
+    if (!qmax) Fail("qmin needs a qmax");
+    if (*qmin > 0 || *qmin < -kLargestPaddleLevel - 1) {
+      Fail("qmin must be from ", -kLargestPaddleLevel - 1, " to 0, got ", *qmin);
+    }
+    grid.low = static_cast<W>(*qmin);
+  }
   if (!options.dequantize) {
     const auto finest_at = [&](double level) {
       return format.is_integer() ? 1 : SpacingAt(level, PrecisionOf(format));
     };
-    const bool held = grid.high <= x.dtype.max &&
-                      SpacingAt(grid.high, x.dtype) <= finest_at(grid.high) &&
+    const W widest = std::max(grid.high, -grid.low - 1);
+    const bool held = widest <= x.dtype.max && SpacingAt(widest, x.dtype) <= finest_at(widest) &&
                       SpacingAt(0, x.dtype) <= finest_at(0);
     if (!held) {
       Fail("x is ", x.dtype.name, ", which cannot hold every level of ",
-           qmax ? Concat("qmax ", *qmax) : "format " + format.name(),
+           qmax ? Concat("qmin ", grid.low, " to qmax ", *qmax) : "format " + format.name(),
            "; use a smaller bit_length or format, or a wider x");
     }
   }

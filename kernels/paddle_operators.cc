@@ -23,22 +23,37 @@ Format SignedFormat(const char* name, int bits) {
 LevelOptions BitLengthLevels(const PaddleAttributes& attributes) {
   CheckBetween("round_type", attributes.round_type, 0, 1);
   LevelOptions levels;
-  levels.format =
-      attributes.format ? *attributes.format : SignedFormat("bit_length", attributes.bit_length);
+  levels.format = attributes.format ? *attributes.format
+                                    : SignedFormat("bit_length", attributes.bit_length.value_or(8));
   levels.round_type = attributes.round_type;
   return levels;
 }
 
-// The linear pair reads qmax in place of bit_length, and spells float8 with it.
+// The linear pair also takes its levels' limits, and spells float8 with them.
 LevelOptions QmaxLevels(const PaddleAttributes& attributes) {
-  if (attributes.format) return BitLengthLevels(attributes);
-  CheckBetween("round_type", attributes.round_type, 0, 1);
-  CheckBetween("qmax", attributes.qmax, 1, kLargestQmax);
+  const LevelOptions named = BitLengthLevels(attributes);
+  if (attributes.format) return named;
+  const int qmax = attributes.qmax.value_or(static_cast<int>(named.format.max()));
+  CheckBetween("qmax", qmax, 1, kLargestQmax);
+  const int qmin = attributes.qmin.value_or(-qmax - 1);
+  CheckBetween("qmin", qmin, -kLargestQmax - 1, 0);
+
+  LevelOptions levels{Format::Int(16), attributes.round_type, qmax, qmin};
+  int count = qmax - qmin + 1;
   static const Format kFloat8[] = {Format::Parse("float8_e4m3fn"), Format::Parse("float8_e5m2")};
   for (const Format& format : kFloat8) {
-    if (attributes.round_type == 0 && attributes.qmax == format.max()) return {format, 0, {}};
+    if (attributes.round_type != 0 || qmax != format.max()) continue;
+    if (qmin != -qmax && qmin != -qmax - 1) {
+      Fail("qmax ", qmax, " means ", format.name(), ", so qmin must be ", -qmax, ", got ", qmin);
+    }
+    levels = {format, 0, {}};
+    count = 1 << format.bits();
   }
-  return {Format::Int(16), attributes.round_type, attributes.qmax};
+  if (attributes.bit_length && count > 1 << *attributes.bit_length) {
+    Fail("bit_length ", *attributes.bit_length, " is too short for qmin ", qmin, " to qmax ", qmax,
+         "; give only the one or the others");
+  }
+  return levels;
 }
 
 // The divisor that turns the levels of a format back into values.

@@ -14,8 +14,9 @@ namespace fakequant::kernels {
 
 // The attributes of all twelve, under Paddle's names. Each operator reads only its own.
 struct PaddleAttributes {
-  int bit_length = 8;
-  // Stands in for bit_length, qmax or the first of quant_bits.
+  // 8 if absent, unless the linear pair has a qmax.
+  std::optional<int> bit_length;
+  // Stands in for bit_length, qmin and qmax, or the first of quant_bits.
   std::optional<Format> format;
   int round_type = 1;
   // Absent for one scale for the tensor. A negative axis counts from the end.
@@ -23,7 +24,8 @@ struct PaddleAttributes {
   bool is_test = false;
   double moving_rate = 0.9;
   int64_t window_size = 10000;
-  int qmax = 127;
+  // If absent, qmax is the largest level of bit_length, and qmin is -qmax - 1.
+  std::optional<int> qmin, qmax;
   bool only_observer = false;
   double max_range = 127;
   std::vector<int> quant_bits = {8};

@@ -26,6 +26,8 @@ struct LevelOptions {
   int round_type = 1;
   // Replaces an integer format's limits with [-qmax - 1, qmax]. From 1 to 65535.
   std::optional<int> qmax;
+  // Beside qmax, replaces the lower limit. From -65536 to 0.
+  std::optional<int> qmin = std::nullopt;
 };
 
 // Throws what the functors below would throw for these options, for callers that must know before

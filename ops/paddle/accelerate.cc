@@ -188,14 +188,16 @@ void ChannelDequantize(const Host& host, const DenseTensor& x,
                                    Result(host, out));
 }
 
-// The linear pair, as converted models call it: with given scales.
+// The linear pair, as converted models call it: with given scales. Paddle's results are the
+// contract here, and its kernels read the levels from qmax alone.
 template <Yield yield>
 void Linear(const Host& host, const DenseTensor& x, const DenseTensor& scale,
-            const DenseTensor& /*zero_point*/, int axis, int bit_length, int /*qmin*/, int qmax,
+            const DenseTensor& /*zero_point*/, int axis, int /*bit_length*/, int /*qmin*/, int qmax,
             int round_type, bool only_observer, DenseTensor* y) {
   if (only_observer) Fail("only_observer asks for a copy, which Paddle makes as fast");
   if (scale.dtype() != phi::DataType::FLOAT32) Fail("Paddle computes in the scale's dtype");
-  PaddleAttributes attributes = Levels(bit_length, round_type);
+  PaddleAttributes attributes;
+  attributes.round_type = round_type;
   if (axis >= 0) attributes.quant_axis = axis;
   attributes.qmax = qmax;
   attributes.is_test = true;

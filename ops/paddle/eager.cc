@@ -6,8 +6,10 @@
 #include <Python.h>
 
 #include <exception>
+#include <memory>
 #include <new>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -15,6 +17,7 @@
 
 #include "core/text.h"
 #include "ops/paddle/accelerate.h"
+#include "ops/paddle/device.h"
 #include "ops/paddle/execute.h"
 #include "ops/paddle/identity_gradient.h"
 
@@ -63,11 +66,28 @@ Tensor& TensorIn(std::string_view name, PyObject* object) {
   if (!paddle::pybind::PyCheckTensor(object)) {
     internal::Fail<InvalidType>(name, " must be an eager Paddle tensor");
   }
-  return paddle::pybind::CastPyArg2Tensor(object, 0);
+  Tensor& tensor = paddle::pybind::CastPyArg2Tensor(object, 0);
+  CheckReadable(name, tensor);
+  return tensor;
+}
+
+// The GPU that Paddle's own entries make current. A new thread starts on GPU 0.
+phi::Place ExpectedPlace() {
+  using Object = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
+  const Object module(PyImport_ImportModule("paddle.device"), Py_DecRef);
+  const Object name(module ? PyObject_CallMethod(module.get(), "get_device", nullptr) : nullptr,
+                    Py_DecRef);
+  if (!name) internal::Fail<std::runtime_error>("paddle.device.get_device() failed");
+  const std::string device = Text("the device", name.get());
+  const size_t colon = device.find(':');
+  if (colon == std::string::npos) return phi::CPUPlace();
+  return phi::GPUPlace(std::stoi(device.substr(colon + 1)));
 }
 
 std::vector<Tensor> ExecuteWithoutGil(const Operator& op, const std::vector<Tensor>& inputs,
                                       const std::string& options) {
+  const bool is_pinned = inputs[0].initialized() && inputs[0].is_gpu_pinned();
+  const auto current = is_pinned ? MakeCurrent(ExpectedPlace()) : nullptr;
   const ReleasedGil released;
   return Execute(op, inputs, options);
 }
@@ -105,13 +125,13 @@ PyObject* PyExecute(PyObject* const* arguments, size_t count) {
 }
 
 // Nothing if the value needs a conversion, or an error message, from Python.
-std::optional<Tensor> AsScale(PyObject* value, const Tensor& x, const Shape& shape) {
+std::optional<Tensor> AsScale(std::string_view name, PyObject* value, const Tensor& x,
+                              const Shape& shape) {
   const phi::DataType dtype = PaddleDType(Layout::kScale, x.dtype(), {});
   if (paddle::pybind::PyCheckTensor(value)) {
-    const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(value, 0);
-    const bool fits = tensor.initialized() && tensor.dtype() == dtype &&
-                      tensor.place() == x.place() &&
-                      (shape.empty() ? tensor.numel() == 1 : tensor.shape() == shape);
+    const Tensor& tensor = TensorIn(name, value);
+    const bool fits =
+        tensor.dtype() == dtype && (shape.empty() ? tensor.numel() == 1 : tensor.shape() == shape);
     return fits ? std::optional(tensor) : std::nullopt;
   }
   if (!x.is_cpu() || !(PyFloat_CheckExact(value) || PyLong_CheckExact(value))) return std::nullopt;
@@ -139,7 +159,7 @@ PyObject* PyTryFakeQuantize(PyObject* const* arguments, size_t count) {
     const std::optional<Tensor> input =
         name == "seed"
             ? TensorIn(name, value)
-            : AsScale(value, x,
+            : AsScale(name, value, x,
                       is_single ? Shape{} : ParseOptions(options)->scheme.ScaleShape(x.shape()));
     if (!input) Py_RETURN_NONE;
     inputs[i] = *input;
@@ -152,6 +172,18 @@ PyObject* PyHasIdentityGradient(PyObject* const* arguments, size_t count) {
   if (count != 1) internal::Fail<InvalidType>("has_identity_gradient takes a name");
   const std::optional<Gradient>& gradient = OperatorNamed(Text("name", arguments[0])).gradient;
   return PyBool_FromLong(gradient && gradient->body == kIdentityGradient.body ? 1 : 0);
+}
+
+// Takes an operator's name.
+PyObject* PyHasIsTest(PyObject* const* arguments, size_t count) {
+  if (count != 1) internal::Fail<InvalidType>("has_is_test takes a name");
+  return PyBool_FromLong(OperatorNamed(Text("name", arguments[0])).has_is_test ? 1 : 0);
+}
+
+PyObject* PyCheckReadable(PyObject* const* arguments, size_t count) {
+  if (count != 2) internal::Fail<InvalidType>("check_readable takes a name and a tensor");
+  TensorIn(Text("name", arguments[0]), arguments[1]);
+  Py_RETURN_NONE;
 }
 
 PyObject* PyRecordIdentityGradient(PyObject* const* arguments, size_t count) {
@@ -202,6 +234,8 @@ PyMethodDef methods[] = {
     Method<PyExecute>("execute"),
     Method<PyTryFakeQuantize>("try_fake_quantize"),
     Method<PyHasIdentityGradient>("has_identity_gradient"),
+    Method<PyHasIsTest>("has_is_test"),
+    Method<PyCheckReadable>("check_readable"),
     Method<PyRecordIdentityGradient>("record_identity_gradient"),
     {},
 };

@@ -1,25 +1,23 @@
 #include "ops/paddle/execute.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <memory>
+#include <stdexcept>
 #include <string_view>
 #include <utility>
 
 #include "core/float_environment.h"
-#include "core/huge_pages.h"
 #include "core/text.h"
 #include "ops/paddle/device.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/kernel_factory.h"
 
 namespace fakequant::plugin {
 namespace {
 
-using internal::AdviseHugePages;
 using internal::Fail;
-using internal::kHugePage;
 using kernels::Buffer;
 using kernels::DType;
 using paddle::Tensor;
@@ -45,58 +43,106 @@ Buffer BufferOf(const Tensor& tensor) {
   return {data, FromPaddle(tensor.dtype()), tensor.shape()};
 }
 
-// Paddle's allocator would leave a part at each end that no huge page can cover. posix_memalign
-// would map fresh pages for every call, where malloc learns to keep them.
-class HugePages final : public phi::Allocation {
- public:
-  HugePages(size_t bytes, const phi::Place& place)
-      : Allocation(nullptr, bytes, place), memory_(new std::byte[bytes + kHugePage]) {
-    ptr_ = memory_.get();
-    size_t room = bytes + kHugePage;
-    AdviseHugePages(std::align(kHugePage, bytes, ptr_, room), bytes);
-  }
+// The predictor runs convolutions and much else on oneDNN, whose results are in an order of its
+// own. It reorders them for Paddle's operators with this kernel, but not for custom ones.
+Tensor FromOneDNN(const Tensor& tensor) {
+  const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(
+      "onednn_to_paddle_layout", {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype()});
+  if (!kernel.IsValid()) Fail<std::runtime_error>("this Paddle cannot reorder oneDNN's tensors");
+  using phi::DenseTensor;
+  using Function = void (*)(const phi::DeviceContext&, const DenseTensor&, int, DenseTensor*);
+  const auto plain = std::make_shared<DenseTensor>();
+  kernel.GetVariadicKernelFn<Function>()(
+      *paddle::experimental::DeviceContextPool::Instance().Get(phi::CPUPlace()),
+      static_cast<const DenseTensor&>(*tensor.impl()), static_cast<int>(phi::DataLayout::ANY),
+      plain.get());
+  // The kernel may have moved the channels' axis, and leaves the strides to its caller.
+  plain->set_strides(phi::DenseTensorMeta::calc_strides(plain->dims()));
+  return Tensor(plain);
+}
 
- private:
-  std::unique_ptr<std::byte[]> memory_;
-};
-
-// paddle::empty would look up and run a kernel, at several times the cost.
-Tensor Allocate(const Shape& shape, DataType dtype, const phi::Place& place) {
-  const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-  const size_t bytes = ElementCount(shape) * phi::SizeOf(dtype);
-  if (place.GetType() == phi::AllocationType::CPU && bytes >= kHugePage) {
-    return Tensor(
-        std::make_shared<phi::DenseTensor>(std::make_shared<HugePages>(bytes, place), meta));
+// The same values at `place`, dense and row-major.
+Tensor Fetched(Tensor tensor, const phi::Place& place) {
+  if (!tensor.defined() || tensor.numel() == 0) return tensor;
+  if (tensor.layout() == phi::DataLayout::ONEDNN) tensor = FromOneDNN(tensor);
+  if (!tensor.is_contiguous()) {
+    const auto current = MakeCurrent(tensor.place());
+    tensor = tensor.contiguous();
   }
-  return Tensor(std::make_shared<phi::DenseTensor>(paddle::GetAllocator(place), meta));
+  return tensor.place() == place ? tensor : tensor.copy_to(place, /*blocking=*/true);
+}
+
+// An update would be lost in a copy, so an operator that has state runs where that is.
+phi::Place ChoosePlace(const Operator& op, const std::vector<Tensor>& inputs) {
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    if (i <= op.updated_inputs || inputs.at(i).defined()) CheckReadable(op.inputs[i], inputs[i]);
+  }
+  for (size_t i = op.updated_inputs; i > 0; --i) {
+    if (inputs[i].has_allocation()) return inputs[i].place();
+  }
+  return inputs[0].has_allocation() ? PlaceToRun(inputs[0]) : phi::CPUPlace();
 }
 
 class PaddleInvocation final : public Invocation {
  public:
   PaddleInvocation(const Operator& op, const std::vector<Tensor>& inputs,
                    const std::string& options)
-      : options_(ParseOptions(options)),
-        inputs_(DenseInputs(op, inputs)),
-        device_(DeviceOf(inputs_[0])) {
+      : op_(op),
+        options_(ParseOptions(options)),
+        place_(ChoosePlace(op, inputs)),
+        current_(MakeCurrent(place_)),
+        device_(DeviceAt(place_)) {
+    inputs_.reserve(op.inputs.size());
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      inputs_.push_back(Fetched(inputs[i], place_));
+      if (i > 0 && i <= op.updated_inputs && inputs_[i].impl() != inputs[i].impl() &&
+          inputs_[i].data() != inputs[i].data()) {
+        Fail(op.inputs[i], " is updated in place, so it must be contiguous and on ", place_);
+      }
+    }
     const Tensor& first = inputs_[0];
     const Shape shape = first.shape();
     outputs_.reserve(op.outputs.size());
     for (const Output& output : op.outputs) {
       outputs_.push_back(Allocate(OutputShape(output.layout, shape, *options_),
-                                  PaddleDType(output.layout, first.dtype(), *options_),
-                                  first.place()));
+                                  PaddleDType(output.layout, first.dtype(), *options_), place_));
     }
   }
 
   const kernels::Device& device() const override { return device_; }
   const Options& options() const override { return *options_; }
-  Buffer input(size_t index) const override { return BufferOf(inputs_[index]); }
   Buffer output(size_t index) const override { return BufferOf(outputs_[index]); }
   std::vector<Tensor> TakeOutputs() { return std::move(outputs_); }
 
+  Buffer input(size_t index) const override {
+    if (!Has(index)) CheckReadable(op_.inputs[index], inputs_[index]);
+    return BufferOf(inputs_[index]);
+  }
+
   std::optional<Buffer> optional_input(size_t index) const override {
-    if (!inputs_[index].defined()) return std::nullopt;
+    if (!Has(index)) return std::nullopt;
     return input(index);
+  }
+
+  std::optional<Buffer> scales(size_t index) override {
+    if (!Has(index)) return std::nullopt;
+    Tensor& tensor = inputs_[index];
+    const DataType wide = PaddleDType(Layout::kScale, inputs_[0].dtype(), *options_);
+    const DataType given = tensor.dtype();
+    const bool is_half = given == DataType::FLOAT16 || given == DataType::BFLOAT16;
+    if (given != wide && (is_half || given == DataType::FLOAT32)) tensor = tensor.cast(wide);
+    return input(index);
+  }
+
+  std::vector<double> Read(size_t index) const override {
+    if (!Has(index) || inputs_[index].numel() == 0) return {};
+    const Tensor host = Fetched(inputs_[index], phi::CPUPlace());
+    const auto values = [&](const auto* data) {
+      return std::vector<double>(data, data + host.numel());
+    };
+    if (host.dtype() == DataType::FLOAT32) return values(host.data<float>());
+    if (host.dtype() == DataType::INT64) return values(host.data<int64_t>());
+    return values(host.cast(DataType::FLOAT64).data<double>());
   }
 
   void Copy(size_t input, size_t output) override {
@@ -113,33 +159,15 @@ class PaddleInvocation final : public Invocation {
   }
 
  private:
-  static std::vector<Tensor> DenseInputs(const Operator& op, const std::vector<Tensor>& given) {
-    std::vector<Tensor> inputs(op.inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const std::string& name = op.inputs[i];
-      const Tensor& tensor = given.at(i);
-      if (tensor.defined() && !tensor.is_dense_tensor()) {
-        Fail<InvalidType>(name, " must be a dense tensor, got a sparse or distributed one");
-      }
-      if (!tensor.defined() || (!tensor.has_allocation() && tensor.numel() != 0)) {
-        if (i <= op.updated_inputs) Fail(name, " must be a tensor that holds data, got none");
-        continue;
-      }
-      // An update would be lost in a copy.
-      const bool updated = i > 0 && i <= op.updated_inputs;
-      inputs[i] = updated ? tensor : Unpinned(tensor);
-      if (i > 0 && tensor.numel() != 0 && inputs[i].place() != inputs[0].place()) {
-        Fail(name, " must be on ", inputs[0].place(), " like ", op.inputs[0], ", got ",
-             tensor.place());
-      }
-      if (!inputs[i].is_contiguous()) inputs[i] = inputs[i].contiguous();
-    }
-    return inputs;
-  }
+  // An operator's earlier version has fewer inputs.
+  bool Has(size_t index) const { return index < inputs_.size() && inputs_[index].defined(); }
 
+  const Operator& op_;
   std::shared_ptr<const Options> options_;
-  std::vector<Tensor> inputs_;
+  phi::Place place_;
+  std::shared_ptr<void> current_;
   kernels::Device device_;
+  std::vector<Tensor> inputs_;
   std::vector<Tensor> outputs_;
 };
 
@@ -156,6 +184,20 @@ void ThrowWithDTypeName(std::string_view message, const Operator& op,
 }
 
 }  // namespace
+
+void CheckReadable(std::string_view name, const Tensor& tensor) {
+  if (tensor.defined() && !tensor.is_dense_tensor()) {
+    Fail<InvalidType>(name, " must be a dense tensor, got a ",
+                      tensor.is_dist_tensor()
+                          ? "distributed one; pass paddle.distributed.unshard_dtensor of it"
+                          : "sparse one; call to_dense() first");
+  }
+  if (!tensor.defined() || (tensor.numel() != 0 && !tensor.initialized())) {
+    Fail(name,
+         " holds no data: it has been freed, or was made under LazyGuard and still needs "
+         "initialize()");
+  }
+}
 
 DataType PaddleDType(Layout layout, DataType input, const Options& options) {
   const DType dtype = OutputDType(layout, FromPaddle(input), options);

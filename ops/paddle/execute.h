@@ -1,12 +1,16 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "ops/paddle/operator.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fakequant::plugin {
+
+// Throws for a tensor that is sparse, distributed, freed or lazy.
+void CheckReadable(std::string_view name, const paddle::Tensor& tensor);
 
 // OutputDType, in Paddle's terms.
 phi::DataType PaddleDType(Layout layout, phi::DataType input, const Options& options);

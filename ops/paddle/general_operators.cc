@@ -14,13 +14,29 @@ kernels::ScaleBuffers Scales(const Invocation& call, size_t first) {
           call.optional_input(first + 2), call.optional_input(first + 3)};
 }
 
+// `training_seed` gives an empty seed in a saved graph.
+bool IsWithheld(const std::optional<kernels::Buffer>& seed) {
+  return seed && ElementCount(seed->shape) == 0;
+}
+
 Randomness Random(const Invocation& call, size_t seed_input) {
   Randomness random = call.options().random;
-  if (const auto seed = call.optional_input(seed_input)) {
+  if (const auto seed = call.optional_input(seed_input); seed && !IsWithheld(seed)) {
     random.device_seed =
         reinterpret_cast<const uint64_t*>(kernels::Row<const int64_t>("seed", seed, 1).data);
   }
   return random;
+}
+
+// Without its seed, a layer rounds as it does in evaluation.
+Scheme SchemeOf(const Invocation& call, size_t seed_input) {
+  Scheme scheme = call.options().scheme;
+  if (IsWithheld(call.optional_input(seed_input))) scheme.rounding = Rounding::kNearestEven;
+  return scheme;
+}
+
+void TrainingSeed(Invocation& call) {
+  if (!call.options().is_test) call.Copy(0, 0);
 }
 
 // With `into`, the result goes to the second input, and the others come one later.
@@ -36,13 +52,13 @@ void Cast(Invocation& call) {
 template <bool into>
 void FakeQuantize(Invocation& call) {
   const size_t scales = into ? 2 : 1;
-  kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, scales),
-                        Random(call, scales + 4), /*keep_non_finite=*/false,
+  kernels::FakeQuantize(call.device(), call.input(0), SchemeOf(call, scales + 4),
+                        Scales(call, scales), Random(call, scales + 4), /*keep_non_finite=*/false,
                         into ? call.input(1) : call.output(0));
 }
 
 void ClippedGradient(Invocation& call) {
-  kernels::ClippedGradient(call.device(), call.input(1), call.input(0), call.options().scheme,
+  kernels::ClippedGradient(call.device(), call.input(1), call.input(0), SchemeOf(call, 6),
                            Scales(call, 2), Random(call, 6), call.output(0));
 }
 
@@ -61,7 +77,7 @@ kernels::ScaleBuffers LearnedScales(const Invocation& call,
 template <bool asymmetric>
 void FakeQuantizeLearned(Invocation& call) {
   kernels::FakeQuantize(
-      call.device(), call.input(0), call.options().scheme,
+      call.device(), call.input(0), SchemeOf(call, 3),
       LearnedScales<asymmetric>(call, call.optional_input(1), call.optional_input(2)),
       Random(call, 3), /*keep_non_finite=*/false, call.output(0));
 }
@@ -70,7 +86,7 @@ template <bool asymmetric>
 void LearnedGradient(Invocation& call) {
   const auto zero_point_grad = asymmetric ? std::optional(call.output(2)) : std::nullopt;
   kernels::LearnedGradient(
-      call.device(), call.input(1), call.input(0), call.options().scheme,
+      call.device(), call.input(1), call.input(0), SchemeOf(call, 4),
       LearnedScales<asymmetric>(call, call.optional_input(2), call.optional_input(3)),
       Random(call, 4), call.options().estimator, call.output(0),
       LearnedScales<asymmetric>(call, call.output(1), zero_point_grad));
@@ -99,20 +115,20 @@ void Dequantize(Invocation& call) {
                       call.output(0));
 }
 
-kernels::StateBuffers State(const Invocation& call, bool has_share) {
-  return {call.input(1), call.input(2), call.input(3), call.input(4),
-          has_share ? call.optional_input(5) : std::nullopt};
+kernels::StateBuffers State(const Invocation& call) {
+  return {call.input(1), call.input(2), call.input(3), call.input(4), call.optional_input(5)};
 }
 
-template <bool kHasShare>
+template <bool only_saved>
 void Observe(Invocation& call) {
   const Options& options = call.options();
-  kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, options.mode,
-                   State(call, kHasShare), call.output(0), call.output(1));
+  const auto mode = only_saved || options.is_test ? kernels::ObserverMode::kEvaluate : options.mode;
+  kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, mode,
+                   State(call), call.output(0), call.output(1));
 }
 
 void Fold(Invocation& call) {
-  kernels::Fold(call.device(), call.input(0), call.options().observer, State(call, true));
+  kernels::Fold(call.device(), call.input(0), call.options().observer, State(call));
 }
 
 }  // namespace
@@ -161,14 +177,22 @@ std::vector<Operator> GeneralOperators() {
       {"track",
        {"x", "range", "count", "history", "pending", "share"},
        {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
-       Observe<true>,
+       Observe</*only_saved=*/false>,
        std::nullopt,
-       /*updated_inputs=*/5},
+       /*updated_inputs=*/5,
+       /*has_is_test=*/true},
+      {"training_seed",
+       {"seed"},
+       {{"out", Layout::kTrainingSeed}},
+       TrainingSeed,
+       std::nullopt,
+       /*updated_inputs=*/0,
+       /*has_is_test=*/true},
       // In models that were saved with version 1 of the state.
       {"observe",
        {"x", "range", "count", "history", "pending"},
        {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
-       Observe<false>,
+       Observe</*only_saved=*/true>,
        std::nullopt,
        /*updated_inputs=*/4},
   };

@@ -28,6 +28,7 @@ enum class Layout {
   kObserved,      // As kTensorScale if the scheme has two levels, else as kScale.
   kZeroPoint,
   kTensorScale,
+  kTrainingSeed,  // Like the input, unless is_test.
 };
 
 // A length of -1 is one that a static graph does not know yet. These two never throw for bad
@@ -47,6 +48,10 @@ class Invocation {
   virtual std::optional<kernels::Buffer> optional_input(size_t index) const = 0;
   // For inputs that are not optional.
   virtual kernels::Buffer input(size_t index) const = 0;
+  // An optional input, widened if it is a narrower float than the first input's scales are.
+  virtual std::optional<kernels::Buffer> scales(size_t index) = 0;
+  // An input's values, or none if it is absent. This waits for a GPU.
+  virtual std::vector<double> Read(size_t index) const = 0;
   virtual kernels::Buffer output(size_t index) const = 0;
   // Fills an output with an input, in the output's dtype.
   virtual void Copy(size_t input, size_t output) = 0;
@@ -84,6 +89,9 @@ struct Operator {
   std::optional<Gradient> gradient = std::nullopt;
   // How many inputs after the first the body updates in place. They are not optional.
   size_t updated_inputs = 0;
+  // Whether it has an attribute `is_test`, which then sets that option. Paddle turns every
+  // attribute of this name on when it saves a graph, as it does for batch norm and dropout.
+  bool has_is_test = false;
 };
 
 inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 0); },

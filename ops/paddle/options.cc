@@ -74,6 +74,7 @@ const std::unordered_map<std::string_view, Setter>& Setters() {
       {"is_test", [](const Field& f, Options& o) { o.is_test = f.AsBool(); }},
       {"moving_rate", [](const Field& f, Options& o) { o.moving_rate = f.As<double>(); }},
       {"window_size", [](const Field& f, Options& o) { o.window_size = f.As<int>(); }},
+      {"qmin", [](const Field& f, Options& o) { o.qmin = f.As<int>(); }},
       {"qmax", [](const Field& f, Options& o) { o.qmax = f.As<int>(); }},
       {"only_observer", [](const Field& f, Options& o) { o.only_observer = f.AsBool(); }},
       {"max_range", [](const Field& f, Options& o) { o.max_range = f.As<double>(); }},

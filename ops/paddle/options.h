@@ -1,7 +1,7 @@
 #pragma once
 
-// Every operator has one attribute, "key=value;key=value". A saved model fails on an attribute that
-// it lacks, but it can lack a key.
+// An operator's options are one attribute, "key=value;key=value". A saved model fails on an
+// attribute that it lacks, but it can lack a key.
 
 #include <memory>
 #include <string>

@@ -21,8 +21,9 @@ void Run(const Operator& op, paddle::CustomOpKernelContext* context) {
     if (op.body == nullptr) {
       throw std::runtime_error("fakequant's Paddle operators have no second derivative");
     }
-    context->ValidateAndAssignOutputs(
-        Execute(op, *context->AllMutableInput(), context->AttrAt<std::string>(0)));
+    std::string options = context->AttrAt<std::string>(0);
+    if (op.has_is_test && context->AttrAt<bool>(1)) options.insert(0, "is_test=True;");
+    context->ValidateAndAssignOutputs(Execute(op, *context->AllMutableInput(), options));
   } catch (const common::enforce::EnforceNotMet&) {
     throw;
   } catch (const InvalidType& error) {
@@ -141,11 +142,13 @@ void Register(const Entry& entry, const Callbacks& callbacks) {
     outputs.push_back("next_" + inputs[i]);
     in_place[inputs[i]] = outputs.back();
   }
+  std::vector<std::string> attributes = {"options: std::string"};
+  if (op.has_is_test) attributes.emplace_back("is_test: bool");
 
   paddle::OpMetaInfoBuilder builder("fakequant_" + op.name, entry.order);
   builder.Inputs(std::move(inputs))
       .Outputs(std::move(outputs))
-      .Attrs({"options: std::string"})
+      .Attrs(std::move(attributes))
       .SetKernelFn(callbacks.run)
       .SetInferShapeFn(callbacks.infer_shapes)
       .SetInferDtypeFn(callbacks.infer_dtypes);

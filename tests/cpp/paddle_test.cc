@@ -77,6 +77,18 @@ CONTEXT_TEST(TheTwoRoundTypes) {
   EXPECT_BITS(levels(1), {1, 3, -127, -0.0});
 }
 
+CONTEXT_TEST(QminIsTheLowestLevel) {
+  const auto levels = [&](int round_type, int qmin) {
+    return Clip(device, DType::kFloat32, {-200, -5, -2, 200}, {4}, {7},
+                {{Format::Int(16), round_type, 7, qmin}, {}, false});
+  };
+  EXPECT_BITS(levels(0, -3), {-3, -3, -2, 7});
+  EXPECT_BITS(levels(1, -3), {-3, -3, -2, 7});
+  EXPECT_BITS(levels(0, -100), {-100, -5, -2, 7});
+  EXPECT_BITS(levels(1, -100), {-7, -5, -2, 7});
+  EXPECT_THROW(levels(0, 1), std::invalid_argument);
+}
+
 DTYPE_TEST(ChannelLevelsOnEveryAxis) {
   const Shape shape = {4, 4, 4};
   const Values x = RandomValues(64, dtype, 1, Mix::kWild);

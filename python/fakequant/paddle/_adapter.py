@@ -17,15 +17,16 @@ from .._adapters import Random, Scales, Tensor, used_shapes
 from .._numpy_adapter import real_array
 from .._scheme import Scheme
 from . import _plugin
-from ._plugin import TENSOR_TYPES, compiled, dtype_name, needs_grad, record_identity_gradient, run
-
-
-def _beside(like: Tensor, tensor: Tensor) -> Tensor:
-    """The tensor on the device of `like`. A static graph has only one."""
-    if not paddle.in_dynamic_mode() or tensor.place._equals(like.place):
-        return tensor
-    # The host may read pinned memory at once, so that copy has to finish first.
-    return tensor._copy_to(like.place, like.place.is_cuda_pinned_place())
+from ._plugin import (
+    TENSOR_TYPES,
+    check_tensor,
+    compiled,
+    dtype_name,
+    keeping_dtypes,
+    needs_grad,
+    record_identity_gradient,
+    run,
+)
 
 
 def _filled(value: float, dtype: Any, like: Tensor) -> Tensor:
@@ -33,7 +34,13 @@ def _filled(value: float, dtype: Any, like: Tensor) -> Tensor:
     if paddle.in_dynamic_mode() and (place := like.place).is_cpu_place():
         # In a quarter of the time of paddle.full.
         return core.eager.ops.full([], value, getattr(paddle, dtype), place)
-    return _beside(like, paddle.full([], value, dtype))
+    return paddle.full([], value, dtype)
+
+
+def draw_seed() -> Tensor:
+    # Paddle draws 31 bits at most at a time.
+    halves = paddle.randint(0, 2**31 - 1, [2], "int64")
+    return halves[0] * 2**31 + halves[1]
 
 
 _DRAWS = "seed={};offset={};random_bits={}"
@@ -61,6 +68,8 @@ def _layout_of(tensor: Tensor) -> _layout.Layout:
 
 
 def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor) -> Tensor:
+    check_tensor("x", x)
+    check_tensor("out", out)
     if any(map(needs_grad, (x, out, *inputs.values()))):
         raise ValueError("out cannot take part in autograd; leave it out, or use paddle.no_grad()")
     if not paddle.in_dynamic_mode():
@@ -78,7 +87,8 @@ def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor)
 
 def _snapshot(given: Scales) -> Scales:
     """Copies, since an observer may move its scales in place before the backward pass."""
-    return Scales._make(None if each is None else each.clone() for each in given)
+    with keeping_dtypes():
+        return Scales._make(None if each is None else each.clone() for each in given)
 
 
 def _is_complete(scheme: Scheme, given: Scales) -> bool:
@@ -94,9 +104,10 @@ def _run_learned(
 ) -> Tensor:
     options += f";estimator={'clipped' if clipped else 'identity'}"
     # A graph cannot give a 0-D input of a custom operator its gradient.
-    scale, range, zero_point = (
-        each if each is None or each.ndim else each.reshape([1]) for each in given[:3]
-    )
+    with keeping_dtypes():
+        scale, range, zero_point = (
+            each if each is None or each.ndim else each.reshape([1]) for each in given[:3]
+        )
     if scheme.symmetric:
         options += f";by_range={scale is None}"
         inputs = {"scale": range if scale is None else scale, "tensor_scale": given.tensor_scale}
@@ -113,28 +124,31 @@ class _Paddle:
         return False
 
     def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
+        """The operators fetch it to x's device themselves, which keeps its gradient."""
+        check_tensor("x", like)
         if not isinstance(value, TENSOR_TYPES):
             values = real_array(name, value, dtype)
             if values.ndim == 0:
                 return _filled(values.item(), dtype, like)
-            return _beside(like, paddle.to_tensor(values))
+            return paddle.to_tensor(values)
+        check_tensor(name, value)
         given = dtype_name(value.dtype)
         if given == "bool" or given.startswith("complex"):
             raise TypeError(f"{name} must be real, got {given}")
-        return _beside(like, value if given == dtype else value.astype(dtype))
+        return value if given == dtype else value.astype(dtype)
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         if any(length < 0 for length in shape):
             raise ValueError(f"one number cannot fill scales of shape {shape}; pass them all")
-        return tensor.reshape([]).expand(shape) if shape else tensor.reshape([])
+        with keeping_dtypes():
+            return tensor.reshape([]).expand(shape) if shape else tensor.reshape([])
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
         if seed is None:
-            # Paddle draws 31 bits at most at a time.
-            halves = paddle.randint(0, 2**31 - 1, [2], "int64")
-            return 0, _beside(like, halves[0] * 2**31 + halves[1])
+            return 0, draw_seed()
+        check_tensor("seed", seed)
         # A copy, as the caller may advance the seed in place before the backward pass.
-        return 0, _beside(like, seed.astype("int64").clone())
+        return 0, seed.astype("int64").clone()
 
     def cast(
         self,

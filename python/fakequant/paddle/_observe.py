@@ -1,9 +1,11 @@
-"""The native observer on Paddle tensors."""
+"""The native observer on Paddle tensors, and what else a saved graph must stop doing."""
 
 from __future__ import annotations
 
+import paddle
 from paddle import Tensor
 
+from ._adapter import draw_seed
 from ._plugin import run
 
 
@@ -17,3 +19,10 @@ def observe(
 
 def fold(extremes: Tensor, observer: str, state: dict[str, Tensor]) -> None:
     run("fold", f"observer={observer}", False, extremes=extremes, **state)
+
+
+def training_seed() -> Tensor | None:
+    """A seed for stochastic rounding that a saved graph withholds, so as to round to nearest."""
+    if paddle.in_dynamic_mode():
+        return None
+    return run("training_seed", "", False, seed=draw_seed().reshape([1]))[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -66,6 +67,24 @@ def needs_grad(tensor: paddle.Tensor | None) -> bool:
     return tensor is not None and not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
+def keeping_dtypes() -> AbstractContextManager[Any]:
+    """Under O2 without `use_promote`, AMP halves the inputs even of a copy or a reshape."""
+    amp = core._get_amp_attrs()
+    if amp._use_promote or amp._amp_level != core.AmpLevel.O2:
+        return nullcontext()
+    return paddle.amp.auto_cast(enable=False)
+
+
+def check_tensor(name: str, value: object) -> None:
+    """Refuses what Paddle would crash on: no tensor, or a sparse, distributed or freed one."""
+    if isinstance(value, paddle.Tensor):
+        compiled.check_readable(name, value)
+    elif not isinstance(value, core.pir.Value):
+        raise TypeError(f"{name} must be a Paddle tensor, got {type(value).__name__}")
+    elif not value.is_dense_tensor_type() or value.is_dist():
+        raise TypeError(f"{name} must be a dense tensor, got {value.type()}")
+
+
 @functools.cache
 def _identity_model() -> paddle.Tensor:
     """An output of Paddle's own entry, whose node of autograd later calls copy."""
@@ -88,12 +107,11 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
     give them. The first input is never optional.
     """
     outputs: list[paddle.Tensor]
-    # Paddle aborts on an input of the wrong type while it builds a graph, so check here.
     values = tuple(inputs.values())
     first = values[0]
     for argument, value in inputs.items():
         if (value is not None or first is None) and not isinstance(value, TENSOR_TYPES):
-            raise TypeError(f"{argument} must be a Paddle tensor, got {type(value).__name__}")
+            check_tensor(argument, value)
     if in_dygraph_mode():
         if not (differentiable and any(map(needs_grad, values[:differentiable]))):
             return _execute(name, options, *values)
@@ -108,7 +126,11 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
         inputs[next(iter(inputs))] = first.reshape([1])
         out, *others = run(name, options, differentiable, **inputs)
         return [out.reshape([]), *others]
-    outputs = core.pir.ops._run_custom_op("fakequant_" + name, *values, options)
+    for argument, value in inputs.items():
+        if value is not None:
+            check_tensor(argument, value)
+    attributes = (options, False) if _has_is_test(name) else (options,)
+    outputs = core.pir.ops._run_custom_op("fakequant_" + name, *values, *attributes)
     # Paddle would mark them all as needing a gradient.
     for output in outputs[bool(differentiable) :]:
         output.stop_gradient = True
@@ -120,3 +142,4 @@ compiled = load(Path(_core.__file__).parent / "paddle")
 # Runs an operator with no autograd.
 _execute: Callable[..., list[paddle.Tensor]] = compiled.execute
 _has_identity_gradient = functools.cache(compiled.has_identity_gradient)
+_has_is_test = functools.cache(compiled.has_is_test)

@@ -1,8 +1,9 @@
 """Paddle's twelve fake-quantization operators, with its names, arguments, defaults and outputs.
 
 A scale here is the range: the magnitude that maps to the largest level. `quantize` operators return
-levels in x's dtype. Scales and state are float32, or float64 for float64 x. No argument is changed:
-new state comes back as an output, and under `is_test` the state that was given comes back.
+levels in x's dtype. Scales and state are float32, or float64 for float64 x, and narrower ones are
+widened. No argument is changed: new state comes back as an output, and under `is_test` the state
+that was given comes back.
 
 `format` stands in for `bit_length`. A float format always rounds ties to even.
 """
@@ -16,6 +17,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.jit.marker import unified
 
+from .. import _core
 from .._checks import wrong_type
 from .._formats import FormatLike, native_format
 from ._plugin import run
@@ -53,8 +55,24 @@ def _text(name: str, value: Any) -> str:
     return f"{value}"
 
 
+def _check_format(format: _core.Format, values: dict[str, Any]) -> None:
+    """What `format` stands in for must agree with it, or be left at Paddle's default."""
+    for name, default, meant in (
+        ("bit_length", 8, format.bits),
+        ("quant_bits", 8, format.bits),
+        ("qmin", -128, format.min),
+        ("qmax", 127, format.max),
+    ):
+        if values.get(name, default) not in (default, meant):
+            raise ValueError(f"{name}={values[name]!r} contradicts format {format.name}")
+
+
 def _options(format: FormatLike | None = None, **values: Any) -> str:
-    options = "" if format is None else f"format={native_format(format).name};"
+    options = ""
+    if format is not None:
+        native = native_format(format)
+        _check_format(native, values)
+        options = f"format={native.name};"
     for name, value in values.items():
         options += f"{name}={_text(name, value)};"
     return options
@@ -66,10 +84,19 @@ def _is_per_tensor(quant_axis: Any) -> bool:
 
 
 def _linear(
-    quant_axis: int, qmax: int, round_type: int, only_observer: bool, format: FormatLike | None
+    format: FormatLike | None,
+    quant_axis: int,
+    bit_length: int | None,
+    qmin: int | None,
+    qmax: int | None,
+    **values: Any,
 ) -> str:
-    options = _options(format, qmax=qmax, round_type=round_type, only_observer=only_observer)
-    return options if _is_per_tensor(quant_axis) else options + _options(quant_axis=quant_axis)
+    for name, value in ("bit_length", bit_length), ("qmin", qmin), ("qmax", qmax):
+        if value is not None:
+            values[name] = value
+    if not _is_per_tensor(quant_axis):
+        values["quant_axis"] = quant_axis
+    return _options(format, **values)
 
 
 @unified
@@ -204,7 +231,8 @@ def fake_quantize_range_abs_max(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return (levels, scale, window), with the largest abs-max of a window of calls as the scale.
 
-    Pass the window back as `in_scales` on the next call. Without it, the window starts as zeros.
+    Pass the window back as `in_scales` on the next call. Without it the window is zeros, so it is
+    required once `iter` reaches `window_size`.
     """
     out, scale, window = run(
         "fake_quantize_range_abs_max",
@@ -271,6 +299,8 @@ def fake_channel_wise_dequantize_max_abs(
             raise TypeError(f"{name} must be a list, got {type(value).__name__}")
     if len(scales) not in (1, 2):
         raise ValueError(f"scales must hold one or two tensors, got {len(scales)}")
+    if format is not None and quant_bits:
+        _check_format(native_format(format), {"quant_bits": quant_bits[0]})
     options = _options(format, quant_axis=quant_axis, x_num_col_dims=x_num_col_dims)
     options += "quant_bits=" + ",".join([_text("quant_bits", bits) for bits in quant_bits])
     named = {"scales[0]": scales[0], "scales[1]": scales[1] if len(scales) == 2 else None}
@@ -285,9 +315,9 @@ def quantize_linear(
     in_accum: Tensor | None = None,
     in_state: Tensor | None = None,
     quant_axis: int = 0,
-    bit_length: int = 8,
-    qmin: int = -128,
-    qmax: int = 127,
+    bit_length: int | None = None,
+    qmin: int | None = None,
+    qmax: int | None = None,
     round_type: int = 0,
     is_test: bool = True,
     only_observer: bool = False,
@@ -296,18 +326,20 @@ def quantize_linear(
 ) -> _WithState:
     """Return (levels, state, accum, scale). A negative axis means one scale for the tensor.
 
-    As in Paddle, `zero_point`, `bit_length` and `qmin` are ignored, and under `round_type=0` a
-    `qmax` of 448 or 57344 means float8. Without `is_test`, the scale is a moving average for the
-    tensor, or x's own abs-max for each channel. `format` stands in for `qmax`.
+    Levels run from `qmin` to `qmax`: by default those of `bit_length`, or else of 8 bits. Under
+    `round_type=0` a `qmax` of 448 or 57344 means float8. `zero_point` is None or zeros. Without
+    `is_test`, the scale is a moving average for the tensor, or x's own abs-max for each channel.
     """
+    flags = {"round_type": round_type, "is_test": is_test, "only_observer": only_observer}
     y, state, accum, out_scale = run(
-        "quantize_linear",
-        _linear(quant_axis, qmax, round_type, only_observer, format) + _options(is_test=is_test),
+        "quantize_linear_v2",
+        _linear(format, quant_axis, bit_length, qmin, qmax, **flags),
         False,
         x=x,
         scale=scale,
         in_accum=in_accum,
         in_state=in_state,
+        zero_point=zero_point,
     )
     if is_test:
         return y, in_state, in_accum, scale
@@ -324,9 +356,9 @@ def dequantize_linear(
     in_accum: Tensor | None = None,
     in_state: Tensor | None = None,
     quant_axis: int = 0,
-    bit_length: int = 8,
-    qmin: int = -128,
-    qmax: int = 127,
+    bit_length: int | None = None,
+    qmin: int | None = None,
+    qmax: int | None = None,
     round_type: int = 0,
     is_test: bool = True,
     only_observer: bool = False,
@@ -337,5 +369,7 @@ def dequantize_linear(
 
     The arguments are `quantize_linear`'s. An int8 x gives float32.
     """
-    options = _linear(quant_axis, qmax, round_type, only_observer, format)
-    return run("dequantize_linear", options, False, x=x, scale=scale)[0], in_state, in_accum, scale
+    flags = {"round_type": round_type, "is_test": is_test, "only_observer": only_observer}
+    options = _linear(format, quant_axis, bit_length, qmin, qmax, **flags)
+    (y,) = run("dequantize_linear_v2", options, False, x=x, scale=scale, zero_point=zero_point)
+    return y, in_state, in_accum, scale

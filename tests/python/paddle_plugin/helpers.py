@@ -139,9 +139,9 @@ def compare_lengths():
             compare_all_operators(varied(shape), 2 + index % 15, index % 2)
 
 
-def every_operator(x):
-    """Calls of all twelve on a matrix, by name."""
-    dtype = "float64" if x.dtype == paddle.float64 else "float32"
+def every_operator(x, dtype=None):
+    """Calls of all twelve on a matrix, by name. `dtype` is that of the scales and state."""
+    dtype = dtype or ("float64" if x.dtype == paddle.float64 else "float32")
     one, rows = paddle.ones([1], dtype), paddle.full([x.shape[0]], 2, dtype)
     arguments = {
         "fake_quantize_moving_average_abs_max": (one, one, one),

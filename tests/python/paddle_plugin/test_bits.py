@@ -104,10 +104,9 @@ def test_float8_levels(format, qmax, axis):
 def test_any_qmax(qmax, round_type):
     x, scale = tensor(varied((300,)).clip(-3, 3)), tensor([3 if qmax == 448 else 2])
     attributes = {"quant_axis": -1, "qmax": qmax, "round_type": round_type}
-    ignored = {"qmin": -3, "bit_length": 4}
     assert_same(
-        ops.quantize_linear(x, scale, tensor([5]), **attributes, **ignored)[0],
-        builtin_linear("quantize_linear", x, scale, **attributes, **ignored),
+        ops.quantize_linear(x, scale, tensor([0]), **attributes)[0],
+        builtin_linear("quantize_linear", x, scale, **attributes),
     )
 
 

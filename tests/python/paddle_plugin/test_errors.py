@@ -38,6 +38,7 @@ BAD = [
     (ABS_MAX, {"round_type": 2}, ValueError, "round_type must be from 0 to 1, got 2"),
     (ABS_MAX, {"format": "fp8"}, ValueError, "float8_e4m3fn"),
     (ABS_MAX, {"format": "bfloat16"}, ValueError, "format.*65535"),
+    (ABS_MAX, {"format": "int4", "bit_length": 6}, ValueError, "bit_length=6 contradicts format"),
     (ABS_MAX, {"format": 8}, TypeError, "format"),
     (CHANNEL, {"quant_axis": 2}, ValueError, "quant_axis must be from -2 to 1, got 2"),
     (CHANNEL, {"quant_axis": -3}, ValueError, "quant_axis must be from -2 to 1, got -3"),
@@ -71,6 +72,7 @@ BAD = [
     (CHANNEL_DEQUANTIZE, {"scales": [ONE]}, ValueError, r"scales\[0\] must have shape \(2,\)"),
     (CHANNEL_DEQUANTIZE, {"scales": [X[0], ONE]}, ValueError, "quant_bits must hold"),
     (CHANNEL_DEQUANTIZE, {"quant_bits": ["8"]}, TypeError, "quant_bits must be an integer"),
+    (CHANNEL_DEQUANTIZE, {"quant_bits": [6], "format": "int4"}, ValueError, "quant_bits=6 contra"),
     (CHANNEL_DEQUANTIZE, {"quant_bits": [1]}, ValueError, "quant_bits must be from 2 to 16"),
     (
         CHANNEL_DEQUANTIZE,
@@ -82,6 +84,13 @@ BAD = [
     (LINEAR, {"qmax": 0}, ValueError, "qmax must be from 1 to 65535, got 0"),
     (LINEAR, {"quant_axis": 1}, ValueError, r"scale must have shape \(3,\), got \(2,\)"),
     (LINEAR, {"scale": ONE, "quant_axis": -1, "is_test": False}, ValueError, "in_accum"),
+    (LINEAR, {"qmin": 1}, ValueError, "qmin must be from -65536 to 0, got 1"),
+    (LINEAR, {"qmin": 0, "qmax": 448}, ValueError, "float8_e4m3fn, so qmin must be -448, got 0"),
+    (LINEAR, {"bit_length": 4, "qmax": 127}, ValueError, "bit_length 4 is too short for qmin -128"),
+    (LINEAR, {"bit_length": 4, "qmax": 448}, ValueError, "bit_length 4 is too short"),
+    (LINEAR, {"format": "int4", "qmax": 3}, ValueError, "qmax=3 contradicts format int4"),
+    (LINEAR, {"x": X.astype("bfloat16"), "qmin": -999}, ValueError, "every level of qmin -999"),
+    (DELINEAR, {"bit_length": 17}, ValueError, "bit_length must be from 2 to 16"),
     (DELINEAR, {"quant_axis": 5}, ValueError, "quant_axis must be from"),
 ]
 
@@ -132,11 +141,6 @@ def test_a_second_derivative_raises(function):
     assert_same(gradient, 2 * y)
     with pytest.raises(RuntimeError, match="no second derivative"):
         (gradient.square().sum() + x.sum()).backward()
-
-
-def test_a_sparse_tensor_is_refused():
-    with pytest.raises(TypeError, match="x must be a dense tensor"):
-        ops.fake_quantize_abs_max(X.to_sparse_coo(2))
 
 
 def test_an_option_from_a_later_version_is_refused():

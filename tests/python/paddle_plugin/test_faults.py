@@ -6,7 +6,7 @@ import paddle
 import pytest
 from fakequant.paddle import ops
 from paddle import _C_ops, nn
-from paddle.quantization import QAT, QuantConfig
+from paddle.nn.quant.format import LinearDequanter, LinearQuanter
 from paddle_plugin.helpers import (
     array,
     assert_same,
@@ -42,6 +42,61 @@ def test_the_range_is_the_maximum_of_a_window_that_persists(size):
         assert_same(scale, [max(recent)])
         assert sorted(array(window)) == sorted(recent + [0] * (size - len(recent)))
         assert_same(levels, _C_ops.fake_quantize_range_abs_max(x, scale, None, 1, 8, True, 1)[0])
+
+
+def test_the_window_is_asked_for_before_anything_would_leave_it():
+    x, scale = tensor([1]), tensor([9])
+    assert_same(ops.fake_quantize_range_abs_max(x, scale, tensor([3], np.int64), 4)[1], [9])
+    with pytest.raises(ValueError, match=r"in_scales must be the window.*window_size \(4\)"):
+        ops.fake_quantize_range_abs_max(x, scale, tensor([4], np.int64), 4)
+
+
+@pytest.mark.parametrize("round_type", [0, 1])
+@pytest.mark.parametrize(
+    ("limits", "low", "high"),
+    [
+        ({"bit_length": 4}, -8, 7),
+        ({"bit_length": 12}, -2048, 2047),
+        ({"qmin": -127}, -127, 127),
+        ({"qmin": -3, "bit_length": 4}, -3, 7),
+        ({"qmin": 0, "qmax": 255, "bit_length": 8}, 0, 255),
+        ({"qmin": -100, "qmax": 7}, -100, 7),
+    ],
+)
+def test_the_linear_pair_honours_its_limits(limits, low, high, round_type):
+    # With the largest level as the scale, a step is 1.
+    x, scale = np.float32([-5000, -50.25, -2.25, 1.75, 6, 5000]), tensor([high])
+    keywords = {"quant_axis": -1, "round_type": round_type, **limits}
+    expected = np.round(x).clip(max(low, -high) if round_type else low, high)
+    levels = ops.quantize_linear(tensor(x), scale, tensor([0], np.int32), **keywords)[0]
+    assert levels.tolist() == expected.tolist()
+    values = ops.dequantize_linear(levels, 2 * scale, None, **keywords)[0]
+    assert values.tolist() == (2 * expected).tolist()
+    builtin = builtin_linear("quantize_linear", tensor(x), scale, **keywords)
+    assert round_type or builtin.tolist() != levels.tolist()
+
+
+@pytest.mark.parametrize("name", ["quantize_linear", "dequantize_linear"])
+def test_a_zero_point_is_refused_in_a_graph_too(name):
+    def function(x, zero_point):
+        return getattr(ops, name)(x, paddle.full([2], 127.0), zero_point)[0]
+
+    x = tensor([[1], [2]])
+    for each in function, paddle.jit.to_static(function, full_graph=True):
+        assert_same(each(x, tensor([0, -0.0])), x)
+        with pytest.raises(ValueError, match="zero_point must be 0 or None, got 3"):
+            each(x, tensor([0, 3]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "narrow"), [("float16", "float16"), ("float32", "bfloat16"), ("float64", "float32")]
+)
+def test_narrow_scales_and_state_are_widened(dtype, narrow):
+    x = tensor(varied((4, 9))).astype(dtype)
+    for name, outputs in every_operator(x, narrow).items():
+        for got, expected in zip(outputs, every_operator(x)[name], strict=True):
+            # What comes back as it was given keeps its dtype.
+            assert_same(got.astype(expected.dtype), expected, name)
 
 
 def test_the_rescan_sees_the_newest_slot():
@@ -180,15 +235,18 @@ def trained_linear(scheme, x):
     return model
 
 
-def paddle_convert(model):
-    return QAT(QuantConfig(None, None)).convert(model)
+def paddles_layers(quanter):
+    """What Paddle's converter would build, if the quanter let it."""
+    scales = quanter.scales()
+    arguments = scales, 0 * scales, int(quanter.quant_axis()), quanter.bit_length()
+    return nn.Sequential(LinearQuanter(*arguments), LinearDequanter(*arguments))
 
 
 def test_a_saved_quantizer_dequantizes(tmp_path):
     x = tensor(varied((8, 16)))
     model = trained_linear("int8", x)
     expected = model[0].activation_quanter(x)
-    theirs = paddle_convert(model)[0].activation_quanter
+    theirs = paddles_layers(model[0].activation_quanter)
     assert_same(theirs(x), expected)
     assert not np.allclose(array(save_and_load(theirs, tmp_path / "a", [8, 16])(x)), expected, 0, 1)
     ours = fqp.convert(model)[0].activation_quanter
@@ -201,7 +259,7 @@ def test_converted_float8_keeps_its_bits_and_its_dead_channels():
     x = tensor(values)
     model = trained_linear("float8_e5m2:axis=1", x)
     expected = array(model[0].activation_quanter(x))
-    theirs = array(paddle_convert(model)[0].activation_quanter(x))
+    theirs = array(paddles_layers(model[0].activation_quanter)(x))
     assert np.isnan(theirs[:, 3]).all()
     assert not np.array_equal(theirs[:, 4:], expected[:, 4:])
     assert not expected[:, 3].any()
