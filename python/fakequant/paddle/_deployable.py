@@ -10,10 +10,11 @@ import paddle
 from paddle import Tensor
 from paddle.quantization import BaseQuanter
 
+from .._functional import quantize
 from .._layers.deployed import has_seen_data
 from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
-from .._scheme import as_scheme
+from .._scheme import Scheme
 from ._observe import observe
 
 # Marks on a weight: its layer has another by now, and the id of the quanter that converts it.
@@ -51,22 +52,19 @@ class Deployable(Quantizer):
 
     def _final_range(self, weight: Tensor | None) -> Tensor | None:
         """The range to deploy, or None if it is found anew for each input."""
-        weight = None if weight is None else self._viewed(weight)
         if weight is not None and self._follows_weight():
-            # An observer that has seen nothing gives the range of what it is shown.
-            from ._layers import FakeQuantize
-
-            fresh = FakeQuantize(as_scheme(self._plan.scheme), "running_max")
-            fresh._fit(weight.shape)
-            return fresh.to(weight.place)._observe(weight, "evaluate")[0].reshape([-1])
-        if self._plan.observer == "dynamic":
+            # A range does not depend on the format, and this one has a code for NaN.
+            scheme = Scheme("float8_e5m2", axis=self._plan.axis, arithmetic="paddle")
+            found: Any = quantize(self._viewed(weight.detach()), scheme).range
+        elif self._plan.observer == "dynamic":
             return None
-        if not has_seen_data(self):
+        elif not has_seen_data(self):
             raise NoDataError(f"{self._describe()} has seen no data: train or calibrate it first")
-        # Through the observer, which keeps a learned range positive.
-        if weight is not None:
-            return self._observe(weight, "evaluate")[0].reshape([-1]).astype("float32")
-        return observe(self.count, "int8:axis=0", self._observer, "evaluate", self._state())[0]
+        else:
+            # Through the observer, which keeps a learned range positive.
+            found = observe(self.count, "int8:axis=0", self._observer, "evaluate", self._state())[0]
+        final: Tensor = found.reshape([-1]).astype("float32")
+        return final
 
 
 class _EagerAxis(Tensor):

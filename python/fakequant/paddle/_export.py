@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.base.proto.framework_pb2 import VarType
+from paddle.base.proto import framework_pb2
 from paddle.nn.quant.format import LinearQuanterDequanter
 from paddle.quantization import BaseQuanter
 from paddle.static import InputSpec
@@ -35,6 +35,7 @@ _GRAPH, _WEIGHTS = ".json", ".pdiparams"
 _OUR_OPERATOR = re.compile(rb'"#":"\d+\.fakequant_')
 # Before each tensor's description: a version, no levels of detail, a version, and its length.
 _HEADER = struct.Struct("=IQIi")
+_PROTO: Any = framework_pb2
 
 
 class _Entry(nn.Layer):
@@ -96,7 +97,7 @@ def _tensor_ends(weights: Path) -> Iterator[int]:
             length = _HEADER.unpack(header)[-1]
             if len(text := file.read(length)) < length:
                 return
-            tensor = VarType.TensorDesc.FromString(text)
+            tensor = _PROTO.VarType.TensorDesc.FromString(text)
             width = paddle.core.size_of_dtype(paddle.core.VarDesc.VarType(tensor.data_type))
             yield file.seek(width * math.prod(tensor.dims), os.SEEK_CUR)
 

@@ -22,6 +22,8 @@ _E4M3_MAX, _E5M2_MAX = 448, 57344
 _FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): _E5M2_MAX}
 BIT_LENGTHS = (*range(2, 17), *_FLOAT8_MAX)
 _FLOAT8 = {_E4M3_MAX: "float8_e4m3fn", _E5M2_MAX: "float8_e5m2"}
+# Its functions are made at run time.
+_EAGER_OPS: Any = _legacy_C_ops
 _SAVE = inspect.unwrap(paddle.jit.save).__code__
 # Paddle adds _PADDING to a range of at most _TINY before it takes the reciprocal.
 _TINY, _PADDING = 1e-30, 1e-6
@@ -73,7 +75,8 @@ class _StockLayer(ExactState):
         if self._transposed_groups is not None:
             matrix = _as_matrix(paddle.ones(x.shape, "float32"), self._transposed_groups)
             matrix = matrix * _along(range, self._axis, 2)
-            return _from_matrix(matrix, x.shape, self._transposed_groups)
+            spread: Tensor = _from_matrix(matrix, x.shape, self._transposed_groups)
+            return spread
         return _along(range, self._axis, x.ndim)
 
     def _round(self, x: Tensor) -> Tensor:
@@ -93,7 +96,7 @@ class _StockLayer(ExactState):
         y: Any
         if paddle.in_dynamic_mode():
             pairs = [item for pair in attributes.items() for item in pair]
-            y = _legacy_C_ops.quantize_linear(x.contiguous(), largest, zero, *pairs)
+            y = _EAGER_OPS.quantize_linear(x.contiguous(), largest, zero, *pairs)
         else:
             rest = (0, True, False)  # round_type, is_test, only_observer
             tensors = (x, largest, zero, largest, largest)
@@ -146,7 +149,7 @@ def _along(range: Tensor, axis: int | None, rank: int) -> Tensor:
 def _drop_state_outputs(y: Any) -> None:
     """They are never written, and the predictor fails on them if it folds a constant input."""
     for output in y.get_defining_op().results()[1:]:
-        output.set_type(paddle.pir.fake_value().type())
+        output.set_type(paddle.core.pir.fake_value().type())
 
 
 def _as_float32(x: Tensor) -> Tensor:
