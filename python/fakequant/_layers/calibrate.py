@@ -86,6 +86,15 @@ class Calibration:
             )
         self._evidence: dict[str, _Evidence] = {}
 
+    def check_replicas_agree(self) -> None:
+        """For a model that is replicated already, on ranks that do not pool their batches."""
+        for name, each in self._targets.items():
+            if each._learns_from_data() and not each._deferred and each._ranks() > 1:
+                raise ValueError(
+                    f"each rank would start the learned range of {name} from its own batches, and "
+                    "they would never meet. Pass process_group, or call update_on_step first."
+                )
+
     def _calibrators(self, plan: Plan) -> list[Calibrator]:
         argument = "weight_method" if plan.role == "weight" else "method"
         method = self._weight_method if plan.role == "weight" else self._method

@@ -55,6 +55,9 @@ class Framework(Protocol):
     def before_change(self, named: Named, new: list[Quantizer]) -> None:
         """Makes graphs and wrappers follow `prepare` or `unprepare`, or raises ValueError."""
 
+    def has_replicas(self, layer: Any) -> bool:
+        """Whether it is a wrapper that averages gradients over ranks."""
+
     def onload(self, named: Named) -> None:
         """Brings back the state of quantizers that were offloaded with the weights."""
 

@@ -112,6 +112,9 @@ class Models(Generic[_Layer]):
         self._framework.onload(named)
         return named
 
+    def _has_replicas(self, named: Named) -> bool:
+        return any(self._framework.has_replicas(layer) for _, layer in named)
+
     def _build(
         self, name: str, layer: Any, role: str, settings: Settings, layers: Mapping[str, Any]
     ) -> Quantizer:
@@ -241,10 +244,14 @@ class Models(Generic[_Layer]):
             for _, layer in named
             if (bases := mixins.pop(id(layer), ()))
         ]
-        new = [each for _, built in changes for each in built.values()]
-        new += [each for _, each in outputs]
+        new = [(layer, each) for layer, built in changes for each in built.values()] + outputs
         parameters = list(model.parameters())
-        framework.before_change(named, new)
+        if any(each._observer == "learned" for _, each in new) and self._has_replicas(named):
+            raise ValueError(
+                "DataParallel and DistributedDataParallel would not average the gradients of "
+                "learned ranges that are added now; call prepare before them"
+            )
+        framework.before_change(named, [each for _, each in new])
 
         for layer, quantizer in outputs:
             framework.attach_output(layer, quantizer)
@@ -257,7 +264,8 @@ class Models(Generic[_Layer]):
         if any(_may_go_around(layer) for _, layer in named):
             framework.watch_first_run(framework.unwrapped(model))
         names = {id(layer): name for name, layer in self.named_layers(model)}
-        watch_learned({names[id(each)]: each for each in new}, parameters, framework.optimizers)
+        owned = {names[id(each)]: (each, layer) for layer, each in new}
+        watch_learned(owned, parameters, framework.optimizers)
 
     def unprepare(self, model: _Model) -> _Model:
         """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""
@@ -305,22 +313,25 @@ class Models(Generic[_Layer]):
     ) -> _Model:
         """Sets the model's ranges from data, and returns the model. Training goes on from them.
 
-        The model runs in float, in evaluation mode. Frozen ranges stay as they are. After an error
-        or Ctrl-C the model is unchanged.
+        It holds those of a method that clips, unless they are learned. The model runs in float, in
+        evaluation mode. Frozen ranges stay. After an error or Ctrl-C the model is unchanged.
 
         Args:
             batches: Each is a tensor, a NumPy array, a dict of keyword arguments, or a tuple or
                 list whose first item is one of those, such as (images, labels).
             method: "abs_max", "percentile", "mse" or "kl", as for `fakequant.Calibrator`.
             percentile: For the method of that name. The default is 99.99.
-            weight_method: The method for weights whose observer is not "dynamic".
+            weight_method: The same, for weights.
             forward: Called as `forward(model, batch)`, for batches of any other kind.
             progress: Whether to show a progress bar.
             process_group: If given, its ranks pool their batches and get the same ranges.
         """
-        framework = self._framework
-        framework.onload(self.named_layers(model))
-        Calibration(self.named_layers(model), method, weight_method, percentile).run(
+        framework, named = self._framework, self.named_layers(model)
+        framework.onload(named)
+        calibration = Calibration(named, method, weight_method, percentile)
+        if process_group is None and self._has_replicas(named):
+            calibration.check_replicas_agree()
+        calibration.run(
             lambda: run_batches(
                 framework, model, batches, forward=forward, progress=progress, title="Calibrating"
             ),

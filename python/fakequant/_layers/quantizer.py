@@ -241,6 +241,11 @@ class Quantizer:
         """Whether a training call moves the range."""
         return not self._frozen and (not self._held or self._observer == "learned")
 
+    def _learns_from_data(self) -> bool:
+        """Whether a learned range starts from what differs between ranks, as far as all know."""
+        is_weight = self._knows_role and self._plan.role == "weight"
+        return self._observer == "learned" and not is_weight
+
     def _store(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Observes a training call without update_on_step."""
         if self._observer != "learned":

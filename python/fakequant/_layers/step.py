@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from .._adapters import Tensor
-from .quantizer import NOTHING_PENDING, Quantizer
+from .prepare import Models
+from .quantizer import NOTHING_PENDING
 from .ranges import with_state
-from .watch import Optimizers, Steps
+from .watch import Steps
 
 
 class StepHook(ABC):
@@ -15,12 +16,12 @@ class StepHook(ABC):
 
     def __init__(
         self,
-        named_layers: list[tuple[str, Any]],
+        model: Any,
         optimizer: Any,
-        optimizers: Optimizers,
+        models: Models[Any],
         ranks: int,
     ) -> None:
-        stateful = with_state(named_layers)
+        stateful, optimizers = with_state(models.named_layers(model)), models._framework.optimizers
         for name, quantizer in stateful.items():
             if ranks > 1 and quantizer._lacks_size():
                 raise ValueError(
@@ -37,9 +38,12 @@ class StepHook(ABC):
         self._optimizers, self._ranks = optimizers, ranks
         self._adopt(optimizer, self._orphans())
         self._install(optimizer)
-        _, model = named_layers[0]
-        self._watch = Steps(list(filter(optimizers.is_trained, model.parameters())))
+        self._model, self._named_layers = weakref.ref(model), models.named_layers
+        trained = list(filter(optimizers.is_trained, model.parameters()))
+        self._watch = Steps(trained, self._is_awaited)
         for each in self._quantizers:
+            for watch in each._watches:
+                watch.forgive()
             each._step_hooks, each._deferred = (*each._step_hooks, self), True
             each._watches = (*each._watches, self._watch)
         self._note_step()
@@ -76,6 +80,16 @@ class StepHook(ABC):
         ranges = [each.range for each in self._quantizers if each._observer == "learned"]
         return [each for each in ranges if id(each) not in held]
 
+    def _is_awaited(self) -> bool:
+        """Whether any range that is still in the model, and free to move, has data to take in."""
+        model = self._model()
+        present = set() if model is None else {id(each) for _, each in self._named_layers(model)}
+        return any(
+            (each._read_state()["pending"] >= 0).any()
+            for each in self._quantizers
+            if id(each) in present and each.training and each._moves()
+        )
+
     def _note_step(self) -> None:
         for hook in self._peers():
             hook._watch.stepped()
@@ -92,7 +106,8 @@ class StepHook(ABC):
             pending = [self._emptied(each, skipped) for each in pending]
         if pending and self._ranks > 1:
             # Equal gradients never mend a difference, as between ranks that calibrated alone.
-            shared = [tensor for each in quantizers for tensor in _learned_from_data(each)]
+            learned = [each for each in quantizers if each._learns_from_data()]
+            shared = [t for q in learned for t in (q.range.detach(), q.count, q.history)]
             largest = self._largest(pending + shared)
             pending = largest[: len(pending)]
             for target, values in zip(shared, largest[len(pending) :], strict=True):
@@ -122,11 +137,3 @@ class StepHook(ABC):
             if each._groups():
                 each._state()["pending"].fill_(NOTHING_PENDING)
         self._quantizers = []
-
-
-def _learned_from_data(quantizer: Quantizer) -> list[Tensor]:
-    # A quanter's role may be unknown on one rank alone, so weights' ranges travel too.
-    is_weight = quantizer._knows_role and quantizer._plan.role == "weight"
-    if quantizer._observer != "learned" or is_weight:
-        return []
-    return [quantizer.range.detach(), quantizer.count, quantizer.history]

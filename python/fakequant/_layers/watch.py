@@ -3,7 +3,7 @@
 import gc
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -64,6 +64,9 @@ class Watch(ABC):
             (_, message), self._fault = self._fault, None
             raise RuntimeError(message)
 
+    def forgive(self) -> None:
+        self._fault = None
+
     def stop(self) -> None:
         for handle in self._handles:
             handle.remove()
@@ -74,11 +77,15 @@ class LearnedRanges(Watch):
     """Refuses ranges that stand still because the model's optimizer lacks them."""
 
     def __init__(
-        self, ranges: dict[str, Tensor], others: Iterable[Tensor], optimizers: Optimizers
+        self,
+        ranges: dict[str, Tensor],
+        beside: "list[list[weakref.ref[Tensor]]]",
+        optimizers: Optimizers,
     ) -> None:
+        """An optimizer that has any of `beside[i]` should have range i too."""
         super().__init__(list(ranges.values()))
         self._names, self._optimizers = list(ranges), optimizers
-        self._others = [weakref.ref(each) for each in others]
+        self._beside = beside
         self._first: dict[int, float] = {}
         self._learning: set[int] = set()
         self._next_search = _PATIENCE
@@ -101,7 +108,7 @@ class LearnedRanges(Watch):
         self._learning.update(i for i, each in enumerate(self._parameters) if id(each()) in held)
         if index in self._learning:
             return None
-        if not any(id(each()) in held for each in self._others):
+        if not any(id(each()) in held for each in self._beside[index]):
             self._next_search *= 2
             return None
         return (
@@ -114,7 +121,8 @@ class LearnedRanges(Watch):
 class Steps(Watch):
     """Refuses weights that move again and again while `stepped` is not called."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], is_awaited: Callable[[], bool]) -> None:
+        self._is_awaited = is_awaited
         # A few from all over the model, since a later optimizer may train only a part.
         super().__init__(parameters[:: -(len(parameters) // _PATIENCE + 1)])
         self.stepped()
@@ -122,13 +130,16 @@ class Steps(Watch):
     def stepped(self) -> None:
         self._passes = [0] * len(self._parameters)
         self._totals: list[set[str]] = [set() for _ in self._parameters]
-        self._fault = None
+        self.forgive()
 
     def _judge(self, index: int, parameter: Tensor) -> str | None:
         # Reading a value waits for the device, so the usual step is spared that.
         if self._passes[index] > _PATIENCE:
             self._totals[index].add(_total(parameter).hex())
         if len(self._totals[index]) <= _PATIENCE // 2:
+            return None
+        if not self._is_awaited():
+            self.stepped()
             return None
         return (
             "the model is trained by another optimizer than update_on_step was given, so its "
@@ -137,16 +148,23 @@ class Steps(Watch):
 
 
 def watch_learned(
-    quantizers: dict[str, Any], parameters: Iterable[Tensor], optimizers: Optimizers
+    quantizers: dict[str, tuple[Any, Any]], parameters: Iterable[Tensor], optimizers: Optimizers
 ) -> None:
-    """For quantizers that join a model late, perhaps after its optimizer was built."""
+    """For quantizers, each with its layer, that join a model whose optimizer may exist already."""
     learned = {
-        name: each
-        for name, each in quantizers.items()
+        name: (each, layer)
+        for name, (each, layer) in quantizers.items()
         if each._observer == "learned" and optimizers.is_trained(each.range)
     }
-    if learned:
-        others = filter(optimizers.is_trained, parameters)
-        watch = LearnedRanges({name: q.range for name, q in learned.items()}, others, optimizers)
-        for quantizer in learned.values():
-            quantizer._watches = (*quantizer._watches, watch)
+    if not learned:
+        return
+    trained = {id(each): weakref.ref(each) for each in parameters if optimizers.is_trained(each)}
+    everything = list(trained.values())
+    # Where a layer has weights to train, an optimizer that leaves them out means to.
+    beside = [
+        [trained[id(each)] for each in layer.parameters() if id(each) in trained] or everything
+        for _, layer in learned.values()
+    ]
+    watch = LearnedRanges({name: q.range for name, (q, _) in learned.items()}, beside, optimizers)
+    for quantizer, _ in learned.values():
+        quantizer._watches = (*quantizer._watches, watch)

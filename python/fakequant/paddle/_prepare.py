@@ -162,14 +162,10 @@ class _Paddle:
         return (_SameItems,) if isinstance(layer, nn.Sequential) else ()
 
     def before_change(self, named: Named, new: list[Quantizer]) -> None:
-        if any(each._observer == "learned" for each in new) and any(
-            isinstance(layer, paddle.DataParallel) for _, layer in named
-        ):
-            raise ValueError(
-                "DataParallel would not average the gradients of learned ranges that are added "
-                "now; call prepare before it"
-            )
         outdate_layers(named)
+
+    def has_replicas(self, layer: nn.Layer) -> bool:
+        return isinstance(layer, paddle.DataParallel)
 
     def onload(self, named: Named) -> None:
         """Nothing offloads Paddle's layers."""

@@ -49,7 +49,7 @@ class RangeLayer(PaddleQuantizer, Convertible):
             self.register_buffer("role", paddle.zeros([2], "int64"))
         # Built before the role is known, so that a checkpoint's keys never change.
         self._create_state(settings, settings.observer_for("input"))
-        watch_learned({self._describe(): self}, layer.parameters(), OPTIMIZERS)
+        watch_learned({self._describe(): (self, layer)}, layer.parameters(), OPTIMIZERS)
 
     def _observer_if(self, held: bool) -> str:
         if (observer := self._settings.observer_for("input")) != "dynamic":

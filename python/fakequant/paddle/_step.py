@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._layers.step import StepHook
-from ._optimizers import OPTIMIZERS, parameter_lists
+from ._optimizers import parameter_lists
 from ._prepare import MODELS
 
 _METHODS = ("step", "minimize")
@@ -41,7 +41,7 @@ class _PaddleStepHook(StepHook):
     def __init__(self, model: nn.Layer, optimizer: Any, group: Any) -> None:
         self._group = group
         ranks = dist.get_world_size(group) if dist.is_initialized() else 1
-        super().__init__(MODELS.named_layers(model), optimizer, OPTIMIZERS, ranks)
+        super().__init__(model, optimizer, MODELS, ranks)
 
     def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None:
         parameter_lists(optimizer)[0].extend(parameters)

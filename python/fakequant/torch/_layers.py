@@ -73,7 +73,7 @@ class FakeQuantize(Standalone, nn.Module):
             self.pending = torch.full_like(buffers["history"][0], NOTHING_PENDING)
         # Faster than attributes, which a module finds only after it has failed once.
         return {
-            "range": buffers["range"] if "range" in buffers else self.range,
+            "range": self.range if self._observer == "learned" else buffers["range"],
             "count": buffers["count"],
             "history": buffers["history"],
             "pending": self.pending,

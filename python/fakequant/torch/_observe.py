@@ -83,7 +83,8 @@ def observe(
         return found[0].to(x.device, copy=True), found[1].to(x.device, copy=True)
     scales = _run(x, scheme, observer, action, state)
     if is_cpu and not in_graph:
-        return calls.note(sample, scales)
+        calls.note(sample, scales)
+        return scales
     # A graph reuses the memory of its results. These copies do not wait for the device.
     kept = [each.to("cpu", copy=True, non_blocking=True) for each in (sample, *scales)]
     calls.note(kept[0], (kept[1], kept[2]))

@@ -149,13 +149,9 @@ class _Torch:
 
     def before_change(self, named: Named, new: list[Quantizer]) -> None:
         _offload.check_room(named, new)
-        if any(each._observer == "learned" for each in new) and any(
-            isinstance(layer, nn.parallel.DistributedDataParallel) for _, layer in named
-        ):
-            raise ValueError(
-                "DistributedDataParallel would not average the gradients of learned ranges that "
-                "are added now; call prepare before it"
-            )
+
+    def has_replicas(self, layer: nn.Module) -> bool:
+        return isinstance(layer, nn.parallel.DistributedDataParallel)
 
     def onload(self, named: Named) -> None:
         _offload.onload(named)

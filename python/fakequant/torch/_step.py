@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from .. import _checks
 from .._layers.step import StepHook
-from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 
 _HOOKS: "WeakSet[_TorchStepHook]" = WeakSet()
@@ -54,7 +53,7 @@ class _TorchStepHook(StepHook):
         self._group, self._steps = group, 0
         distributed = dist.is_available() and dist.is_initialized()
         ranks = dist.get_world_size(group) if distributed else 1
-        super().__init__(MODELS.named_layers(model), optimizer, OPTIMIZERS, ranks)
+        super().__init__(model, optimizer, MODELS, ranks)
 
     def _adopt(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         # A new group would break a scheduler that has counted them.

@@ -99,6 +99,10 @@ overrides = {"1": {"observer": "learned"}}
 q.prepare(model, "int8:axis=out", "int8:axis=in", observer="running_max", overrides=overrides)
 results["start"] = state_of(model)
 wrapped, optimizer = parallel(model), sgd(model.parameters())
+try:
+    q.calibrate(wrapped, [tensor([[1.0, 1.0]])], progress=False)
+except ValueError as error:
+    results["unpooled"] = str(error)
 q.update_on_step(wrapped, optimizer)
 for _ in range(2):
     for size in 2.0, 1.0:

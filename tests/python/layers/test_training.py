@@ -132,13 +132,20 @@ def test_a_compiled_model_and_a_quanter_are_refused_too():
 
 
 @each_framework
-def test_a_held_range_is_not_refused_for_standing_still(f):
+def test_a_range_whose_optimizer_is_idle_is_not_refused(f):
     model = f.q.prepare(network(f), "int4", "int4", observer="learned")
     ranges = [layer.input_quantizer.range for layer in (model[0], model[3])]
     weights, idle = f.sgd([model[0].weight], 0.01), f.sgd(ranges, 0.0)
     steps(f, model, weights, count=3, accumulated=9)
     idle.step()
     assert f.array(ranges[0]) == np.abs(f.array(images(f))).max()
+
+
+@each_framework
+def test_an_optimizer_may_leave_out_a_whole_layer(f):
+    model = f.q.prepare(network(f), "int4", "int4", observer="learned")
+    steps(f, model, f.sgd(model[3].parameters(), 0.01))
+    assert f.array(model[0].input_quantizer.range) == np.abs(f.array(images(f))).max()
 
 
 @each_framework

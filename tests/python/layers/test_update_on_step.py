@@ -117,6 +117,17 @@ def test_another_optimizer_is_refused_until_it_is_named(f):
 
 
 @each_framework
+@pytest.mark.parametrize("change", ["freeze_observers", "unprepare"])
+def test_another_optimizer_is_welcome_where_no_range_awaits_a_step(f, change):
+    model, _old, _ = stepped(f)
+    model(f.tensor([[3]]))
+    getattr(f.q, change)(model)
+    f.assign(model.bias, [0])
+    train(f, model, [f.sgd(model.parameters(), 1.0)], 3, count=30)
+    assert f.array(model.bias).tolist() == [-30]
+
+
+@each_framework
 def test_long_accumulation_is_not_taken_for_another_optimizer(f):
     model, optimizer, _ = stepped(f, "running_max")
     train(f, model, [], 3, count=30)
@@ -244,6 +255,7 @@ def test_ranks_agree(framework, tmp_path):
     assert first["collectives"] == 1
     assert first["calibrated"] == pytest.approx([2, 8, 8], rel=0.01)
     assert "update_on_step" in first["unstarted"]
+    assert "Pass process_group" in first["unpooled"]
     assert first["calibrated alone"] == 3
     assert first["failure"] == "batches is empty"
     assert "has no size yet" in first["refusal"]
