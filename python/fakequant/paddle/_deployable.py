@@ -91,6 +91,7 @@ class Convertible(Deployable, BaseQuanter):
     """For Paddle's own converter, which builds its layers from the answers to four questions."""
 
     role: Tensor
+    _input_ranks: frozenset[int] = frozenset()
 
     def _weight(self) -> Any:
         raise NotImplementedError
@@ -132,13 +133,14 @@ class Convertible(Deployable, BaseQuanter):
     def _obstacle(self, weight: Tensor | None) -> str | None:
         """Why Paddle's converter would give other numbers than evaluation, if it would."""
         bits, axis = self.bit_length(), self._plan.axis
-        if not isinstance(bits, int):
-            return "is float8, which Paddle's converted layers round in another way"
+        if not isinstance(bits, int) and not self.scales().all():
+            return "is float8 with a range of 0, which Paddle's converted layers divide by"
         if not self.enabled:
             return "is turned off, but Paddle's converter would turn it on"
-        if axis is not None and weight is None and axis < 0:
-            return "counts its axis from the end, but Paddle's converter fixes the input's rank"
-        if self._plan.transposed_groups or (axis is not None and self.quant_axis() > 1):
+        if axis is not None and axis < 0 and len(self._input_ranks) > 1:
+            return "has had inputs of several ranks, but Paddle's converter fixes its axis for one"
+        is_far = isinstance(bits, int) and axis is not None and self.quant_axis() > 1
+        if self._plan.transposed_groups or is_far:
             return "has channels on another axis than 0 or 1, which Paddle's operators take"
         if weight is None:
             return None

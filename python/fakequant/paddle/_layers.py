@@ -23,7 +23,7 @@ from .._layers.standalone import Standalone
 from . import _graphs
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
-from ._plugin import check_tensor, dtype_name
+from ._plugin import check_tensor, dtype_name, keeping_dtypes
 from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
 
 
@@ -35,6 +35,16 @@ def in_static_mode() -> bool:
 @lru_cache(maxsize=256)
 def _indices(size: int, device: str) -> Tensor:
     return paddle.to_tensor(sample_indices(size), place=device)
+
+
+def _sample(x: Tensor) -> Tensor:
+    (size,) = x.shape
+    if not size:
+        return x.astype("float32")
+    if x.dtype != paddle.float16:
+        return paddle.gather(x, _indices(size, str(x.device)))
+    # Paddle has no gather for these on the CPU. An odd step does not keep to one column.
+    return x[:: size // 64 | 1].astype("float32")
 
 
 def _array(entry: Any) -> Array:
@@ -106,9 +116,8 @@ class PaddleQuantizer(Deployable, ExactState):
             return self._observe(x, "store")
         if self._calls is None:
             self._calls = Calls()
-        sample = x.detach().flatten()
-        if size := sample.shape[0]:
-            sample = paddle.gather(sample, _indices(size, str(x.device)))
+        with keeping_dtypes():
+            sample = _sample(x.detach().flatten())
         if core.eager._is_run_in_backward():
             return self._calls.recall(sample) or self._observe(x, "evaluate")
         return self._calls.note(sample, self._observe(x, "store"))
@@ -141,7 +150,7 @@ class PaddleQuantizer(Deployable, ExactState):
         fold(extremes, self._observer, self._state())
 
     def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
-        with paddle.amp.auto_cast(enable=False):
+        with keeping_dtypes():
             return super()._with_gradients(first, zero_point)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

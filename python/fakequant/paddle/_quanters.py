@@ -98,6 +98,8 @@ class RangeLayer(PaddleQuantizer, Convertible):
         """Learns the role from the first input."""
         check_input(x)
         self._note_call()
+        if x.ndim not in self._input_ranks:
+            self._input_ranks |= {x.ndim}
         if not self._planned:
             self._plan_for(self._is_like_weight(x))
             self._fit(self._viewed(x).shape)

@@ -68,6 +68,19 @@ def test_a_segment_that_calls_a_layer_again_on_the_same_input(f):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
+@each_framework
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_a_call_of_any_dtype_is_known_again(f, dtype):
+    def train(call):
+        layer = f.q.FakeQuantize("int4")
+        xs = [f.tensor(size * normal(300), True, dtype) for size in (1, 9)]
+        for y in [call(lambda x: layer(x).float().square(), x) for x in xs]:
+            y.sum().backward()
+        return [f.array(x.grad).tolist() for x in xs]
+
+    assert train(recomputed(f, True)) == train(plain)
+
+
 def test_more_calls_than_are_remembered_are_refused():
     layer = TORCH.q.FakeQuantize("int8")
     ys = [checkpoint(layer, images(TORCH, key), use_reentrant=False) for key in range(65)]

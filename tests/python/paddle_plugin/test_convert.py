@@ -133,10 +133,17 @@ print(paddle.jit.load({str(tmp_path / "model")!r})(x).tolist())
 
 @pytest.mark.parametrize("remain_weight", [False, True])
 @pytest.mark.parametrize("format", ["int4", "int8"])
-@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=1", ":axis=out")])
+@pytest.mark.parametrize(("inputs", "weights"), [("", ""), (":axis=in", ":axis=out")])
 def test_paddles_convert_keeps_the_bits_of_integers(format, inputs, weights, remain_weight):
     model, x = trained(format + inputs, format + weights), 2 * images(9)
     assert_same(paddle_convert(model, remain_weight=remain_weight)(x), model(x))
+
+
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2"])
+def test_paddles_convert_comes_close_for_float8(format):
+    model = trained(format, format + ":axis=out")
+    actual, expected = array(paddle_convert(model)(images(9))), array(model(images(9)))
+    np.testing.assert_allclose(actual, expected, 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("convert", [fqp.convert, paddle_convert])
@@ -274,13 +281,20 @@ def test_a_refusal_leaves_the_model_as_it_was():
     [
         ("int8", "dynamic", "keeps no range"),
         ("int8:axis=2", None, "another axis than 0 or 1"),
-        ("int8:axis=-3", None, "counts its axis from the end"),
-        ("float8_e5m2", None, "is float8"),
     ],
 )
 def test_paddles_convert_is_refused_where_it_would_be_wrong(scheme, observer, reason):
     with pytest.raises(ValueError, match=rf"{reason}.*fakequant\.paddle\.convert can convert it"):
         paddle_convert(alone(scheme, observer, images()))
+
+
+def test_paddles_convert_takes_no_axis_that_moves_and_no_float8_range_of_zero():
+    model = alone("int8:axis=-1", None, paddle.ones([2, 2]))
+    model(paddle.ones([2, 2, 2]))
+    with pytest.raises(ValueError, match="inputs of several ranks"):
+        paddle_convert(model)
+    with pytest.raises(ValueError, match="float8 with a range of 0"):
+        paddle_convert(alone("float8_e5m2:axis=1", None, tensor([[1, 0]])))
 
 
 @pytest.mark.parametrize("inplace", [False, True])
