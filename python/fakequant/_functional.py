@@ -292,6 +292,8 @@ def dequantize(q: Quantized) -> Any:
     expected = _code_dtype(scheme._text)
     if adapter.dtype_name(q.codes.dtype) != expected:
         raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")
+    if q.tensor_scale is not None and not scheme._has_two_levels:
+        raise ValueError(f"q.tensor_scale needs a scheme in two levels, not '{scheme._text}'")
     _check_values(adapter, "q.codes", q.codes)
     scales = _scales(adapter, q.codes, dtype, scheme, q.scale, q.range, q.zero_point, None)
     return adapter.dequantize(q.codes, scheme, scales, q.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from . import _checks, _core
 from ._adapters import Random, Scales, Tensor
+from ._arrays import check_readable, is_tensor
 from ._direct import Direct, Order
 from ._layout import Layout, dense_order
 from ._scheme import Scheme
@@ -27,6 +28,8 @@ def real_array(name: str, value: object, dtype: str) -> np.ndarray:
         return np.array(value, dtype)
     if type(value) is int:
         value = _checks.real(name, value)
+    elif type(value) is not np.ndarray and is_tensor(value):
+        check_readable(name, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

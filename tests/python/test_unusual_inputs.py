@@ -107,6 +107,19 @@ def test_freed_codes_seeds_and_saved_inputs_are_refused():
         y.sum().backward()
 
 
+def test_scales_of_another_kind_must_have_their_values_too():
+    freed, hidden = shrunk(torch.ones(5), 4), np.ma.masked_less(VALUES, 0)
+    for x, scale in (np.float32(VALUES), freed), (torch.tensor(VALUES), hidden):
+        with pytest.raises(ValueError, match="scale must be a dense tensor that holds data"):
+            fq.fake_quantize(x, "int4:axis=0", scale=scale)
+
+
+def test_dequantize_refuses_a_tensor_scale_that_it_would_ignore():
+    q = dataclasses.replace(fq.quantize(np.float32(VALUES), "int4"), tensor_scale=2.0)
+    with pytest.raises(ValueError, match="tensor_scale needs a scheme in two levels"):
+        fq.dequantize(q)
+
+
 def test_negated_and_lazily_cloned_tensors_have_their_values():
     x = torch.tensor(VALUES)
     negated = torch.complex(x, -x).conj().imag

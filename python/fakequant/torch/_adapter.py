@@ -242,7 +242,7 @@ class _Traced:
     def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
         _autograd.check_gradient_scales(given)
         if (
-            torch.compiler.is_exporting() or torch.jit.is_tracing()
+            torch.compiler.is_exporting() or torch._C._is_tracing()
         ) and torch.onnx.is_in_onnx_export():
             return x.clone()  # ONNX has no backward pass.
         return _library.quantize_gradient(x, *scheme_arguments(scheme, given, random))

@@ -63,7 +63,7 @@ def _quantize(x: Tensor, call: _Call, keep_non_finite: bool = False) -> Tensor:
 
 
 def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_differentiated(tensor: Tensor) -> bool:
@@ -81,7 +81,9 @@ def needs_grad(tensor: Tensor) -> bool:
         return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return _is_differentiated(tensor) if is_transformed() else _has_tangent(tensor)
+    if is_transformed():
+        return _is_differentiated(tensor)
+    return forward_ad._current_level >= 0 and _has_tangent(tensor)
 
 
 class _Function(torch.autograd.Function):
@@ -110,7 +112,8 @@ def _for_transforms(function: type[_Function]) -> Any:
         grads = function.backward(ctx, out_grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
-    methods = {each.__name__: staticmethod(each) for each in (forward, setup_context, backward)}
+    steps: list[Any] = [forward, setup_context, backward]
+    methods = {each.__name__: staticmethod(each) for each in steps}
     return type(function.__name__, (function,), {"generate_vmap_rule": True, **methods})
 
 

@@ -1,7 +1,8 @@
 """The operators `torch.ops.fakequant.*`, which stand for the public functions in traced graphs.
 
-`cast`, `fake_quantize` and `quantize_gradient` are differentiable, with the formulas of eager calls.
-They stay whole in every graph, so it can still be trained. Backward passes use the `_kernel`s.
+`cast`, `fake_quantize` and `quantize_gradient` are differentiable, with the formulas of eager
+calls, and stay whole in a graph so that it can be trained. Only torch.compile, which traces the
+backward pass as well, expands them into the `_kernel`s, which have no autograd and cost less.
 Scales are float32, or float64 for such an x. The kernels check shapes and repeat single numbers,
 so that a graph holds nothing that depends on a length.
 """
@@ -86,7 +87,8 @@ def _define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable
 
     def register(function: F) -> F:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        # Where torch.compile has given up on a caller, it would trace the kernel.
+        _LIBRARY.impl(name, torch._disable_dynamo(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"fakequant::{name}", fake, lib=_LIBRARY)
         rule = functools.partial(_for_each, getattr(OPERATORS, name))
         torch.library.register_vmap(f"fakequant::{name}", rule, lib=_LIBRARY)
@@ -122,7 +124,14 @@ _define(
 )(draw_seed)
 
 
+@_define("copy_with_seed(Tensor x, Tensor seed) -> Tensor", _like_x)
+def _copy_with_seed(x: Tensor, seed: Tensor) -> Tensor:
+    """With no use in the forward pass, a seed's draw would be dropped or put off."""
+    return _like_x(x).copy_(x)
+
+
 @_define(f"cast(Tensor x, {_CAST}) -> Tensor", _like_x)
+@_define(f"cast_kernel(Tensor x, {_CAST}) -> Tensor", _like_x)
 def _cast_kernel(x: Tensor, format: str, rounding: str, saturate: bool, *random: Any) -> Tensor:
     check_memory("x", x)
     result = _MEMORY.run_cast(x, native_format(format), rounding, saturate, _random(*random), None)
@@ -148,13 +157,6 @@ def _fake_quantize_forward(x: Tensor, clipped: bool, *arguments: Any) -> Tensor:
 def _quantize_gradient_forward(x: Tensor, *arguments: Any) -> Tensor:
     _open(x, arguments)
     return _like_x(x).copy_(x)
-
-
-# Programs that were saved after `run_decompositions` name these two.
-_define(f"cast_kernel(Tensor x, {_CAST}) -> Tensor", _like_x)(_cast_kernel)
-_define("copy_with_seed(Tensor x, Tensor seed) -> Tensor", _like_x)(
-    lambda x, _: _like_x(x).copy_(x)
-)
 
 
 @_define(f"clipped_gradient_kernel(Tensor x, Tensor out_grad, {_SCHEME}) -> Tensor", _like_x)
@@ -250,6 +252,10 @@ for _name in "quantize", "dequantize", "abs_percentile":
     _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 
+def _is_expanded() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
 def _without_autograd(x: Tensor, operator: Any, *arguments: Any) -> Tensor:
     with torch._C._AutoDispatchBelowAutograd():
         return operator(x, *arguments)
@@ -265,8 +271,11 @@ class Kernels:
         return self, given
 
     def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        arguments = scheme_arguments(scheme, given, random)
-        return _without_autograd(x, OPERATORS.quantize_gradient, *arguments)
+        arguments, seed = scheme_arguments(scheme, given, random), random.seed_tensor
+        if not _is_expanded():
+            return _without_autograd(x, OPERATORS.quantize_gradient, *arguments)
+        _checked_like_x(x, *arguments)
+        return x.clone() if seed is None else OPERATORS.copy_with_seed(x, seed)
 
     def run_fake_quantize(
         self,
@@ -278,8 +287,8 @@ class Kernels:
         keep_non_finite: bool = False,
     ) -> Tensor:
         arguments = scheme_arguments(scheme, given, random)
-        if keep_non_finite:
-            return OPERATORS.fake_quantize_kernel(x, True, *arguments)
+        if keep_non_finite or _is_expanded():
+            return OPERATORS.fake_quantize_kernel(x, keep_non_finite, *arguments)
         return _without_autograd(x, OPERATORS.fake_quantize, self._clipped, *arguments)
 
     def run_clipped_gradient(
@@ -303,7 +312,8 @@ class Kernels:
 
 
 def _cast(x: Tensor, *arguments: Any) -> Tensor:
-    return _autograd.straight_through(x, _without_autograd, OPERATORS.cast, *arguments)
+    operator = OPERATORS.cast_kernel if _is_expanded() else OPERATORS.cast
+    return _autograd.straight_through(x, _without_autograd, operator, *arguments)
 
 
 def _fake_quantize(x: Tensor, clipped: bool, *arguments: Any) -> Tensor:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_compiling
@@ -14,6 +13,9 @@ from .. import _core
 from .._adapters import Tensor
 from .._direct import Direct, Order
 from .._layout import Layout, dense_order
+
+# Whether a transform of torch.func is running.
+is_transformed = torch._C._are_functorch_transforms_active
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # From this many bytes NumPy asks for huge pages too.
@@ -37,7 +39,7 @@ def _reach(tensor: Tensor) -> Any:
     """How many bytes its storage must have, if it has any element."""
     start = tensor.storage_offset()
     if tensor.is_contiguous():
-        return start * tensor.itemsize + tensor.nbytes if start else tensor.nbytes
+        return (start + tensor.numel()) * tensor.itemsize
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (start + last + 1) * tensor.itemsize
 

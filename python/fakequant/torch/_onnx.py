@@ -15,6 +15,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
+from torch.onnx import ONNXProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _onnx_nodes
@@ -70,7 +71,7 @@ class _Site:
 
     def placeholder(self, x: Tensor) -> Any:
         viewed, groups = self.quantizer._viewed(x), self.quantizer._plan.transposed_groups
-        attributes = {"index": self._index, "call": next(self._calls)}
+        attributes: dict[str, Any] = {"index": self._index, "call": next(self._calls)}
         y = torch.onnx.ops.symbolic(
             f"{_DOMAIN}::Site", [viewed], attributes, dtype=x.dtype, shape=viewed.shape
         )
@@ -160,7 +161,7 @@ def _expand(model: ir.Model, sites: list[_Site]) -> None:
     )(model)
 
 
-def _close_axes(program: torch.onnx.ONNXProgram) -> None:
+def _close_axes(program: ONNXProgram) -> None:
     """Declares a length that a loop in Python has fixed. A longer input would be cut short."""
     assert program.exported_program is not None
     bounds = program.exported_program.range_constraints.items()
@@ -172,7 +173,7 @@ def _close_axes(program: torch.onnx.ONNXProgram) -> None:
 
 def _trace(
     model: nn.Module, example: _Example, dynamic_shapes: Any, names: dict[str, Any]
-) -> torch.onnx.ONNXProgram:
+) -> ONNXProgram:
     sites = _sites(model)
     # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
     with _evaluating(model, sites, _Site.meet), torch.no_grad():
@@ -207,7 +208,7 @@ def _trace(
     return program
 
 
-def _open_axes(program: torch.onnx.ONNXProgram) -> list[list[int]]:
+def _open_axes(program: ONNXProgram) -> list[list[int]]:
     """Those of each input that may have any length."""
     shapes = [each.shape or () for each in program.model.graph.inputs]
     return [[axis for axis, n in enumerate(each) if not isinstance(n, int)] for each in shapes]
@@ -232,6 +233,16 @@ def _lengthened(example: _Example, open_axes: list[list[int]]) -> _Example | Non
     return longer
 
 
+def _more_general(first: ONNXProgram, second: ONNXProgram) -> ONNXProgram:
+    """The second, unless it has fixed an axis that was lengthened. Then the first, with that 1."""
+    if _open_axes(second) == _open_axes(first):
+        return second
+    for ours, theirs in zip(first.model.graph.inputs, second.model.graph.inputs, strict=True):
+        pairs = zip(ours.shape or (), theirs.shape or (), strict=True)
+        ours.shape = ir.Shape([1 if isinstance(b, int) and a != b else a for a, b in pairs])
+    return first
+
+
 def export(
     model: nn.Module, example: _Example, path: PathLike, dynamic_shapes: Any, **names: Any
 ) -> None:
@@ -244,6 +255,5 @@ def export(
         # torch leaves a length of 1 open in the inputs, and yet can fix it further on.
         if longer := _lengthened(example, _open_axes(program)):
             with suppress(Exception):  # The model need not take any other length.
-                second = _trace(model, longer, dynamic_shapes, names)
-                program = second if _open_axes(second) == _open_axes(program) else program
+                program = _more_general(program, _trace(model, longer, dynamic_shapes, names))
         program.save(draft)

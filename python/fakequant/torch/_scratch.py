@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._layers.quantizer import Quantizer
+
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
     try:
@@ -41,7 +43,9 @@ def scratch(model: nn.Module) -> Iterator[None]:
                 copies[id(value)] = value.detach().clone()
     try:
         for layer, own in layers:
-            layer.__dict__ = {name: _copied(value, copies) for name, value in own.items()}
+            # A quantizer leaves out its ties to optimizers.
+            state = layer.__getstate__() if isinstance(layer, Quantizer) else own
+            layer.__dict__ = {name: _copied(value, copies) for name, value in state.items()}
         for layer, _ in layers:
             _load_offloaded(layer)
         yield

@@ -306,13 +306,16 @@ def test_a_bare_quantizer_of_one_block_beside_an_old_data_file(tmp_path):
     assert (tmp_path / "m.onnx.data").read_text() == "another model's"
 
 
-def test_a_loop_over_rows_fixes_their_number(tmp_path):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_loop_over_rows_fixes_their_number(rows, tmp_path):
     class Rows(nn.Sequential):
         def forward(self, x):
             return torch.stack([self[0](row) for row in x])
 
-    fqt.export_onnx(Rows(fqt.FakeQuantize("int4", "dynamic")), tensor((2, 3)), tmp_path / "m.onnx")
-    with pytest.raises(Exception, match="Got: 3 Expected: 2"):
+    fqt.export_onnx(
+        Rows(fqt.FakeQuantize("int4", "dynamic")), tensor((rows, 3)), tmp_path / "m.onnx"
+    )
+    with pytest.raises(Exception, match=f"Got: 3 Expected: {rows}"):
         run(tmp_path / "m.onnx", tensor((3, 3)))
 
 
