@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 
 from .. import _percentile
 from .._adapters import Random, Scales, Tensor, scale_dtype, shaped, used_scales
@@ -88,7 +89,7 @@ def _define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable
     def register(function: F) -> F:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         # Where torch.compile has given up on a caller, it would trace the kernel.
-        _LIBRARY.impl(name, torch._disable_dynamo(function), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, _disable_dynamo(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"fakequant::{name}", fake, lib=_LIBRARY)
         rule = functools.partial(_for_each, getattr(OPERATORS, name))
         torch.library.register_vmap(f"fakequant::{name}", rule, lib=_LIBRARY)

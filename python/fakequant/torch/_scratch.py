@@ -44,7 +44,7 @@ def scratch(model: nn.Module) -> Iterator[None]:
     try:
         for layer, own in layers:
             # A quantizer leaves out its ties to optimizers.
-            state = layer.__getstate__() if isinstance(layer, Quantizer) else own
+            state = Quantizer.__getstate__(layer) if isinstance(layer, Quantizer) else own
             layer.__dict__ = {name: _copied(value, copies) for name, value in state.items()}
         for layer, _ in layers:
             _load_offloaded(layer)
