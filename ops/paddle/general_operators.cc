@@ -14,9 +14,14 @@ kernels::ScaleBuffers Scales(const Invocation& call, size_t first) {
           call.optional_input(first + 2), call.optional_input(first + 3)};
 }
 
-// `training_seed` gives an empty seed in a saved graph.
-bool IsWithheld(const std::optional<kernels::Buffer>& seed) {
-  return seed && ElementCount(seed->shape) == 0;
+// A copy of x that is empty in a saved graph. A length, unlike a value, is known without waiting
+// for a GPU.
+void UnlessSaved(Invocation& call) {
+  if (!call.options().is_test) call.Copy(0, 0);
+}
+
+bool IsWithheld(const std::optional<kernels::Buffer>& input) {
+  return input && ElementCount(input->shape) == 0;
 }
 
 Randomness Random(const Invocation& call, size_t seed_input) {
@@ -33,10 +38,6 @@ Scheme SchemeOf(const Invocation& call, size_t seed_input) {
   Scheme scheme = call.options().scheme;
   if (IsWithheld(call.optional_input(seed_input))) scheme.rounding = Rounding::kNearestEven;
   return scheme;
-}
-
-void TrainingSeed(Invocation& call) {
-  if (!call.options().is_test) call.Copy(0, 0);
 }
 
 // With `into`, the result goes to the second input, and the others come one later.
@@ -122,7 +123,8 @@ kernels::StateBuffers State(const Invocation& call) {
 template <bool only_saved>
 void Observe(Invocation& call) {
   const Options& options = call.options();
-  const auto mode = only_saved || options.is_test ? kernels::ObserverMode::kEvaluate : options.mode;
+  const bool is_saved = only_saved || IsWithheld(call.optional_input(6));
+  const auto mode = is_saved ? kernels::ObserverMode::kEvaluate : options.mode;
   kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, mode,
                    State(call), call.output(0), call.output(1));
 }
@@ -175,16 +177,15 @@ std::vector<Operator> GeneralOperators() {
        {{"out", Layout::kValues}},
        Dequantize},
       {"track",
-       {"x", "range", "count", "history", "pending", "share"},
+       {"x", "range", "count", "history", "pending", "share", "unless_saved"},
        {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
        Observe</*only_saved=*/false>,
        std::nullopt,
-       /*updated_inputs=*/5,
-       /*has_is_test=*/true},
-      {"training_seed",
-       {"seed"},
-       {{"out", Layout::kTrainingSeed}},
-       TrainingSeed,
+       /*updated_inputs=*/5},
+      {"unless_saved",
+       {"x"},
+       {{"out", Layout::kUnlessTest}},
+       UnlessSaved,
        std::nullopt,
        /*updated_inputs=*/0,
        /*has_is_test=*/true},

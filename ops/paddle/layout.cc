@@ -53,7 +53,7 @@ Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
       return scheme.symmetric ? Shape{0} : ScaleShape(scheme, input);
     case Layout::kTensorScale:
       return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : Shape{0};
-    case Layout::kTrainingSeed:
+    case Layout::kUnlessTest:
       return options.is_test ? Shape{0} : input;
     default:
       return input;
@@ -74,7 +74,7 @@ Shape OutputShape(Layout layout, const Shape& input, const Options& options) {
 DType OutputDType(Layout layout, DType input, const Options& options) {
   switch (layout) {
     case Layout::kLikeInput:
-    case Layout::kTrainingSeed:
+    case Layout::kUnlessTest:
       return input;
     case Layout::kDequantized:
       return input == DType::kInt8 ? DType::kFloat32 : input;

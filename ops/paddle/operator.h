@@ -28,7 +28,7 @@ enum class Layout {
   kObserved,      // As kTensorScale if the scheme has two levels, else as kScale.
   kZeroPoint,
   kTensorScale,
-  kTrainingSeed,  // Like the input, unless is_test.
+  kUnlessTest,  // Like the input, unless is_test.
 };
 
 // A length of -1 is one that a static graph does not know yet. These two never throw for bad

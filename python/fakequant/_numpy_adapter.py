@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _checks, _core
-from ._adapters import Random, Scales, Tensor
+from ._adapters import NUMBER_TYPES, Random, Scales, Tensor
 from ._arrays import check_readable, is_tensor
 from ._direct import Direct, Order
 from ._layout import Layout, dense_order
@@ -20,6 +20,10 @@ _empty = np.empty
 @functools.lru_cache(maxsize=64)
 def _name(dtype: Any) -> str:
     return str(np.dtype(dtype).name)
+
+
+# Not a masked array, whose hidden values the kernel would read.
+_PLAIN_SCALES = NUMBER_TYPES | {np.ndarray, np.float32, np.float64}
 
 
 def real_array(name: str, value: object, dtype: str) -> np.ndarray:
@@ -118,6 +122,8 @@ class _NumPy(Direct):
         clipped: bool,
         out: Tensor,
     ) -> Tensor:
+        if not _PLAIN_SCALES.issuperset(map(type, values)):
+            return None
         target = _empty(x.shape, x.dtype) if out is None else out
         done = _core.try_fake_quantize_array(x, scheme._native, values, random, target)
         return target if done else None

@@ -99,6 +99,16 @@ def test_a_graph_of_a_prepared_model_rounds_and_trains(tracer):
     assert_equal(*gradients)
 
 
+def test_a_graph_from_training_gives_learned_ranges_their_gradients():
+    model, x = network("learned"), 2 * data(1)
+    graph = make_fx(copy.deepcopy(model))(data())
+    gradients = []
+    for each in graph, model:
+        each(x).sum().backward()
+        gradients.append(sorted(p.grad.flatten().tolist() for p in each.parameters()))
+    assert gradients[0] == gradients[1]
+
+
 def selectively(model, x):
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     checkpoint(model, x, use_reentrant=False, context_fn=contexts).sum().backward()

@@ -144,6 +144,10 @@ def test_sparse_gradient_of_an_embedding():
 def test_masked_array_is_refused():
     with pytest.raises(TypeError, match="got MaskedArray"):
         ours(np.ma.masked_greater(np.float32(VALUES), 8))
+    with pytest.raises(ValueError, match=r"scale must be .* masked"):
+        fq.fake_quantize(
+            np.float32([1, 2]), "int8:axis=0", scale=np.ma.masked_less(np.float32([1, 2]), 2)
+        )
 
 
 def test_out_that_overlaps_itself_is_refused():

@@ -225,11 +225,14 @@ class Quantizer:
         groups = self._plan.transposed_groups
         return x if groups is None else _as_matrix(x, groups)
 
+    def _constant(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
     def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
         """The same values, tied to the learned ranges."""
         plan = self._plan
         # Zero, so that the forward pass keeps the observer's bits.
-        change = self.range - self.range.detach()
+        change = self.range - self._constant(self.range)
         if plan.given == "range":
             return first + change.reshape(first.shape), zero_point
         above, below = change[0].reshape(first.shape), change[1].reshape(first.shape)

@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import in_dygraph_mode
 
 from ._adapter import draw_seed
 from ._plugin import run
+
+
+def _unless_saved() -> Tensor:
+    """A zero in the graph that is being built, which becomes empty when that graph is saved."""
+    point = paddle.pir.get_current_insertion_point()
+    # Saving turns `is_test` on only in the outermost block, and not under an `if` or a loop.
+    paddle.pir.reset_insertion_point_to_start()
+    try:
+        return run("unless_saved", "", False, x=paddle.zeros([1], "int64"))[0]
+    finally:
+        paddle.pir.set_insertion_point(point)
 
 
 def observe(
     x: Tensor, scheme: str, observer: str, mode: str, state: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
     options = f"scheme={scheme};observer={observer};mode={mode}"
-    first, zero_point = run("track", options, False, x=x, **state)[:2]
+    flag = None if mode == "evaluate" or in_dygraph_mode() else _unless_saved()
+    first, zero_point = run("track", options, False, x=x, **state, unless_saved=flag)[:2]
     return first, zero_point
 
 
@@ -23,6 +36,4 @@ def fold(extremes: Tensor, observer: str, state: dict[str, Tensor]) -> None:
 
 def training_seed() -> Tensor | None:
     """A seed for stochastic rounding that a saved graph withholds, so as to round to nearest."""
-    if paddle.in_dynamic_mode():
-        return None
-    return run("training_seed", "", False, seed=draw_seed().reshape([1]))[0]
+    return None if in_dygraph_mode() else draw_seed() + _unless_saved()

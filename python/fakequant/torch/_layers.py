@@ -106,13 +106,19 @@ class FakeQuantize(Standalone, nn.Module):
             original.clamp_(min=self.pending.to(original.device))
         return given
 
+    def _constant(self, tensor: Tensor) -> Tensor:
+        if not is_traced() or torch._C._is_tracing() or tensor.dtype is not torch.float32:
+            return tensor.detach()
+        # make_fx and torch.export drop a detach, but no gradient passes through integers.
+        return tensor.view(torch.int32).view(torch.float32)
+
     def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self._is_eager(x):
             return super()._start_among_ranks(x)
         return self._observe(x, _observe.STORE_IF_STARTED)
 
     def _is_eager(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():  # type: ignore[attr-defined]
+        if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
             return False
         return type(x) in _PLAIN_TYPES and not x.is_meta
 

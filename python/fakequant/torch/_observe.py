@@ -1,6 +1,7 @@
 """The native observer on torch tensors, directly and as an operator that compilers can trace."""
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -129,6 +130,10 @@ _store_operator = torch.library.custom_op(
 )
 # A checkpointed graph may run this again, which it could not do with inputs that count as changed.
 _peek_operator = torch.library.custom_op("fakequant::peek", _peek, mutates_args=())
+# Their results take no part in autograd. A `detach` would not do, since tracers drop it.
+_LIBRARY = torch.library.Library("fakequant", "FRAGMENT")
+for _name, _key in itertools.product(("observe", "peek"), ("AutogradCPU", "AutogradCUDA")):
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, _key)
 
 
 @_store_operator.register_fake

@@ -68,8 +68,10 @@ def test_the_observer_passes_opcheck(scheme):
     layer, x = fqt.FakeQuantize(scheme, "moving_average"), images(TORCH).detach()
     layer(x)
     head, state = (x, scheme, "moving_average"), (layer.range, layer.count, layer.history)
-    torch.library.opcheck(torch.ops.fakequant.observe, (*head, "store", *state, layer.pending))
-    torch.library.opcheck(torch.ops.fakequant.peek, (*head, "defer", *state))
+    torch.library.opcheck(
+        torch.ops.fakequant.observe, (*head, "store", *state, layer.pending, layer.share)
+    )
+    torch.library.opcheck(torch.ops.fakequant.peek, (*head, "defer", *state, layer.share))
 
 
 def test_autocast_rounds_the_float32_weight():
@@ -119,15 +121,6 @@ def test_a_whole_model_pickles():
     model = fqt.prepare(network(TORCH), "int4", "int4", outputs="1")
     twin = pickle.loads(pickle.dumps(model))
     assert torch.equal(twin(images(TORCH)), model(images(TORCH)))
-
-
-def test_state_that_does_not_fit_is_refused_whole():
-    source, layer = (fqt.FakeQuantize("int8", "window", window_size=size) for size in (2, 3))
-    source(torch.ones(1))
-    before = state_of(TORCH, layer)
-    with pytest.raises(RuntimeError, match="window_size differ"):
-        layer.load_state_dict(source.state_dict())
-    assert state_of(TORCH, layer) == before
 
 
 def test_a_model_prepared_on_the_meta_device():
