@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
+from paddle.base import core
 from paddle.base.framework import in_dygraph_mode
 
 from ._adapter import draw_seed
@@ -12,13 +13,13 @@ from ._plugin import run
 
 def _unless_saved() -> Tensor:
     """A zero in the graph that is being built, which becomes empty when that graph is saved."""
-    point = paddle.pir.get_current_insertion_point()
+    point = core.pir.get_current_insertion_point()
     # Saving turns `is_test` on only in the outermost block, and not under an `if` or a loop.
-    paddle.pir.reset_insertion_point_to_start()
+    core.pir.set_insertion_point(paddle.static.default_main_program().global_block().ops[0])
     try:
         return run("unless_saved", "", False, x=paddle.zeros([1], "int64"))[0]
     finally:
-        paddle.pir.set_insertion_point(point)
+        core.pir.set_insertion_point(point)
 
 
 def observe(

@@ -69,7 +69,7 @@ def needs_grad(tensor: paddle.Tensor | None) -> bool:
 
 def keeping_dtypes() -> AbstractContextManager[Any]:
     """Under O2 without `use_promote`, AMP halves the inputs even of a copy or a reshape."""
-    amp = core._get_amp_attrs()
+    amp = core._get_amp_attrs()  # type: ignore[attr-defined]
     if amp._use_promote or amp._amp_level != core.AmpLevel.O2:
         return nullcontext()
     return paddle.amp.auto_cast(enable=False)

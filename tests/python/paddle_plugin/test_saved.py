@@ -111,6 +111,26 @@ def test_a_model_saved_in_training_mode_evaluates(scheme, observer, tmp_path):
         assert_same_bits(predict(x)[0], array(model(tensor(x))))
 
 
+class Branching(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.layer = fqp.FakeQuantize("int4:rounding=stochastic", "running_max")
+
+    def forward(self, x):
+        if x.abs().sum() > 0:
+            x = self.layer(x)
+        return x
+
+
+def test_a_layer_in_a_branch_trains_until_it_is_saved(tmp_path):
+    model = paddle.jit.to_static(Branching(), full_graph=True)
+    model(tensor([7, 0]))
+    loaded, predict = save_and_load(model, tmp_path, [None]), predictor_of(tmp_path / "model")
+    x = np.float32([100] + [2.25] * 50)
+    assert_same(loaded(tensor(x)), [7] + [2] * 50)
+    assert predict(x)[0].tolist() == [7] + [2] * 50
+
+
 def test_a_graph_that_is_not_saved_rounds_at_random():
     layer = fqp.FakeQuantize("int2:rounding=stochastic", "running_max")
     traced = paddle.jit.to_static(nn.Sequential(layer), full_graph=True)
