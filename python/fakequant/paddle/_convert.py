@@ -12,6 +12,8 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer
 from paddle.quantization import BaseObserver
 
 from .._layers.prepared import SLOTS, Prepared
+from .._layers.readers import weights_read
+from ._copied import all_layers
 from ._deployable import NoDataError
 from ._graphs import outdate_layers
 from ._layers import PaddleQuantizer
@@ -82,7 +84,8 @@ def _foreign_rounding(observer: Any) -> Rounding:
     return Rounding(bit_length, axis, range.reshape([-1]))
 
 
-def _changes(parent: nn.Layer, name: str, child: nn.Layer) -> list[_Change]:
+def _changes(parent: nn.Layer, name: str, child: nn.Layer, is_read: bool) -> list[_Change]:
+    """`is_read` if other code may read the parent's weight."""
     held = weight_name(parent, name)
     weight = None if held is None else getattr(parent, held)
     if not isinstance(child, PaddleQuantizer):
@@ -95,8 +98,9 @@ def _changes(parent: nn.Layer, name: str, child: nn.Layer) -> list[_Change]:
         return [_Change(parent, name, QuantizeDequantize(rounding))]
     if weight.dtype == paddle.float64:
         raise ValueError("Paddle's operators round no float64 weight: cast the model to float32")
-    layer = (StoredWeight if isinstance(parent, Prepared) else Dequantize)(rounding)
-    holder = (layer, "levels") if isinstance(parent, Prepared) else (parent, held)
+    keeps_floats = is_read or isinstance(parent, Prepared)
+    layer = (StoredWeight if keeps_floats else Dequantize)(rounding)
+    holder = (layer, "levels") if keeps_floats else (parent, held)
     return [_Change(parent, name, layer), _Change(*holder, layer.adopt(weight))]
 
 
@@ -107,12 +111,13 @@ def replace_quantizers(model: nn.Layer, *, will_trace: bool) -> None:
     that it ever is.
     """
     named, changes = list(model.named_sublayers(include_self=True)), []
+    read = weights_read(all_layers(model))
     for path, parent in named:
         for name, child in parent._sub_layers.items():
             if isinstance(child, PaddleQuantizer | BaseObserver):
                 label = f"{path}.{name}".lstrip(".")
                 try:
-                    changes += _changes(parent, name, child)
+                    changes += _changes(parent, name, child, will_trace or id(parent) in read)
                 except ValueError as error:
                     is_idle = isinstance(error, NoDataError) and _may_be_idle(model, path, child)
                     if not (will_trace or is_idle):

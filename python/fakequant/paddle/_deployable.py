@@ -15,10 +15,11 @@ from .._layers.deployed import has_seen_data
 from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
 from .._scheme import Scheme
+from ._copied import CopiedModel
 from ._observe import observe
 
-# Marks on a weight: its layer has another by now, and the id of the quanter that converts it.
-_REPLACED, _CLAIMED = "_fakequant_replaced", "_fakequant_claimed"
+# A mark on a weight: the id of the quanter that converts it.
+_CLAIMED = "_fakequant_claimed"
 
 
 class NoDataError(ValueError):
@@ -92,25 +93,25 @@ class Convertible(Deployable, BaseQuanter):
 
     role: Tensor
     _input_ranks: frozenset[int] = frozenset()
+    _copied: CopiedModel | None = None
 
-    def _weight(self) -> Any:
+    def _confirm_role(self, weight: Tensor | None) -> None:
         raise NotImplementedError
 
     def _recall_role(self) -> Tensor | None:
         raise NotImplementedError
 
     def _deployed_weight(self) -> Tensor | None:
+        if self._copied and self in self._copied.holders:
+            self._confirm_role(getattr(*self._copied.holders[self]))
         if not self.role.numpy()[0]:
             raise NoDataError(f"{self._describe()} has seen no data: run the model first")
         return self._recall_role()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Convertible:
-        # The converter starts with a copy, in which a layer's weight comes before its quanters.
-        is_replaced = self._weight() is not None and id(self._weight()) not in memo
         twin = memo[id(self)] = object.__new__(type(self))
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        if is_replaced:
-            vars(twin._weight())[_REPLACED] = True
+        twin._copied = CopiedModel.of(memo)
         return twin
 
     def scales(self) -> Tensor:
@@ -146,10 +147,9 @@ class Convertible(Deployable, BaseQuanter):
             return None
         if weight.dtype != paddle.float32:
             return "has a weight that is not float32, in which Paddle's converter keeps levels"
-        if _REPLACED in vars(weight) and self._follows_weight():
-            return "has not been called since its weight was replaced"
-        if vars(weight).setdefault(_CLAIMED, id(self)) != id(self):
-            return "shares its weight with another, and Paddle's converter would round it twice"
+        is_shared = self._copied is not None and self in self._copied.sharing
+        if is_shared or vars(weight).setdefault(_CLAIMED, id(self)) != id(self):
+            return "shares its weight with code that cannot use the levels Paddle writes into it"
         return None
 
     def zero_points(self) -> Tensor:

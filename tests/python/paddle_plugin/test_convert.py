@@ -196,8 +196,7 @@ def test_a_replaced_weight(convert, ran_before):
     if ran_before:
         model(x)
     model[0].weight = parameter([4, 5])
-    early, expected = fqp.convert(model), model(x)
-    assert_same([early(x), convert(model)(x)], [expected, expected])
+    assert_same(convert(model)(x), model(x))
 
 
 def test_a_replaced_weight_in_a_static_graph():
@@ -307,15 +306,39 @@ def test_paddles_convert_does_not_round_a_tied_weight_twice(inplace):
         paddle_convert(model, inplace=inplace)
 
 
-def test_paddles_convert_takes_no_stale_range_and_no_quanter_that_is_off():
+class TiedHead(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.head, self.table = nn.Linear(4, 4), nn.Embedding(4, 4)
+        self.table.weight = self.head.weight
+
+    def forward(self, x):
+        return self.head(self.table(x.argmax(1)))
+
+
+class Autoencoder(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.encode = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.encode(x) @ self.encode.weight.T
+
+
+@pytest.mark.parametrize("kind", [TiedHead, Autoencoder])
+def test_a_weight_that_is_also_used_in_float(kind, tmp_path):
+    model, x = quantized(kind(), None, fqp.Quanter("int4")), tensor(varied((3, 4)))
+    expected = model(x)
+    assert_same(fqp.convert(model)(x), expected)
+    fqp.export(model, tmp_path / "m", [x])
+    assert_same(paddle.jit.load(str(tmp_path / "m"))(x), expected)
+    with pytest.raises(ValueError, match=r"quanter of linear_\d+ shares its weight"):
+        paddle_convert(model)
+
+
+def test_paddles_convert_takes_no_quanter_that_is_off():
     model, x = one_linear()
     model(x)
-    model[0].weight = parameter([4, 5])
-    with pytest.raises(ValueError, match="has not been called since its weight was replaced"):
-        paddle_convert(model)
-    twin = copy.deepcopy(model)
-    expected = twin(x)
-    assert_same(paddle_convert(twin, inplace=True)(x), expected)
     fqp.enable_quantization(model, False)
     with pytest.raises(ValueError, match="is turned off"):
         paddle_convert(model)
