@@ -188,6 +188,10 @@ class Loading:
             if weight := self._packed_by(name):
                 _start_from_scales(quantizer, weight.codes)
             return
+        if self._packed_by(name) and not _can_round_as(quantizer, saved):
+            # Its weight gets the rounded values, which it would round again.
+            quantizer.enabled = False
+            return
         with naming("load", name):
             new = checkpoint.migrated(quantizer, saved.entries, saved.scheme.symmetric)
             checkpoint.restore(quantizer, new._replace(enabled=saved.enabled))
@@ -254,6 +258,16 @@ class Loading:
                 slots = [each for each in slots if each is not slot]
         with naming("load", slots[0].name):
             self._storage.assign(slots, values, undo)
+
+
+def _can_round_as(quantizer: Quantizer, saved: _Described) -> bool:
+    """Once it has the file's symmetry, and holds a calibrated range if the file's did."""
+    settings = quantizer._settings.with_symmetry(saved.scheme.symmetric)
+    plans = (
+        settings.replan(quantizer._plan, quantizer._for_paddle, held) for held in (False, True)
+    )
+    theirs = str(saved.scheme), saved.observer
+    return any((each.evaluation_scheme, each.observer) == theirs for each in plans)
 
 
 def _start_from_scales(quantizer: Quantizer, q: Quantized) -> None:

@@ -102,6 +102,16 @@ def test_bfloat16(f, tmp_path):
 
 
 @each_framework
+@pytest.mark.parametrize(("weight", "observer"), [("uint3:block=2", None), ("int4", "learned")])
+def test_a_weight_quantizer_that_rounds_otherwise_gives_way(f, weight, observer, tmp_path):
+    model = trained(f, network(f), weight="int4", weight_observer="running_max")
+    f.q.save_packed(model, tmp_path / "p")
+    fresh = f.q.prepare(blank(f), weight, weight_observer=observer)
+    assert_same_outputs(f, f.q.load_packed(fresh, tmp_path / "p"), model, images(f))
+    assert not fresh[0].weight_quantizer.enabled
+
+
+@each_framework
 def test_a_file_that_does_not_fit_changes_nothing(f, tmp_path):
     path, other = tmp_path / "p", TORCH if f is PADDLE else PADDLE
     f.q.save_packed(trained(f, network(f), weight="int4", activation="int8"), path)
@@ -110,13 +120,12 @@ def test_a_file_that_does_not_fit_changes_nothing(f, tmp_path):
     for g, model, activation, message in (
         (f, blank(f), None, r"the model lacks the quantizer '0\.input_quantizer'"),
         (f, blank(f), "int4", r"'0\.input_quantizer' has .*int8.* in the file, and .*int4"),
-        (f, blank(f), "int8", r"'0\.weight_quantizer' has .*int4.* in the file, and .*int5"),
         (f, wider, "int8", r"'3\.weight' is float32 of shape .* in the file"),
         (f, f.narrow(blank(f)), "int8", r"'0\.weight' is float32 .* and bfloat16"),
         (f, longer, "int8", r"the file lacks the tensor '4\.weight'"),
         (other, blank(other), "int8", "other layouts"),
     ):
-        state = state_of(g, g.q.prepare(model, "int5" if "int5" in message else "int4", activation))
+        state = state_of(g, g.q.prepare(model, "int4", activation))
         with pytest.raises(ValueError, match=message):
             g.q.load_packed(model, path)
         assert state_of(g, model) == state
