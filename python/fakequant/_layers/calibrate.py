@@ -13,6 +13,7 @@ from .._adapters import Tensor
 from .._calibrator import Calibrator
 from .._files import Array
 from .._scheme import as_scheme
+from .quantizer import Quantizer
 from .ranges import Ranges, all_or_nothing, clear, distinct, naming, start_from
 from .settings import Plan
 
@@ -86,14 +87,11 @@ class Calibration:
             )
         self._evidence: dict[str, _Evidence] = {}
 
-    def check_replicas_agree(self) -> None:
-        """For a model that is replicated already, on ranks that do not pool their batches."""
-        for name, each in self._targets.items():
-            if each._learns_from_data() and not each._deferred and each._ranks() > 1:
-                raise ValueError(
-                    f"each rank would start the learned range of {name} from its own batches, and "
-                    "they would never meet. Pass process_group, or call update_on_step first."
-                )
+    def learned_on_ranks(self) -> list[Quantizer]:
+        """Those that were calibrated, and that differ between ranks which did not pool batches."""
+        reached = (self._targets[name] for name in self._evidence)
+        learned = (each for each in reached if each._observer == "learned")
+        return [each for each in learned if each._plan.role != "weight" and each._ranks() > 1]
 
     def _calibrators(self, plan: Plan) -> list[Calibrator]:
         argument = "weight_method" if plan.role == "weight" else "method"
@@ -201,6 +199,9 @@ class Calibration:
             for name, evidence in merged.items():
                 quantizer = self._targets[name]
                 with naming("calibrate", name):
-                    quantizer._hold(quantizer._holds(bool(evidence.calibrators)))
+                    ranges = evidence.ranges()
+                    # Holding 0 would keep a layer that starts from zeros from ever learning.
+                    clips = bool(evidence.calibrators and ranges.extremes.any())
+                    quantizer._hold(quantizer._holds(clips))
                     if quantizer._observer != "dynamic":
-                        start_from(quantizer, evidence.ranges())
+                        start_from(quantizer, ranges)

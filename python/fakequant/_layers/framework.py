@@ -6,14 +6,11 @@ from typing import Any, Protocol
 
 from .quantizer import Quantizer
 from .settings import Geometry, Settings, Site
-from .watch import Optimizers
 
 Named = list[tuple[str, Any]]
 
 
 class Framework(Protocol):
-    optimizers: Optimizers
-
     def named_layers(self, model: Any) -> Named:
         """The model and all its sublayers, each under every name that it has."""
 

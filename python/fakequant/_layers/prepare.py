@@ -1,6 +1,7 @@
 """Chooses the layers of a model to quantize, changes them, and changes them back."""
 
 import difflib
+import gc
 import math
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -17,7 +18,7 @@ from .prepared import OUTPUT_SLOT, SLOTS, Derived, Prepared, prepared_class
 from .quantizer import Quantizer, set_switch
 from .settings import Settings, Site
 from .summary import Summary, obstacles, summarize
-from .watch import watch_learned
+from .watch import alive
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
@@ -113,7 +114,11 @@ class Models(Generic[_Layer]):
         return named
 
     def _has_replicas(self, named: Named) -> bool:
-        return any(self._framework.has_replicas(layer) for _, layer in named)
+        """Whether a data-parallel wrapper holds any of the layers, though we are not shown it."""
+        gc.collect()  # The user may have let go of the wrapper.
+        wrappers = filter(self._framework.has_replicas, alive(self._layer_type))
+        wrapped = {id(layer) for each in wrappers for _, layer in self.named_layers(each)}
+        return any(id(layer) in wrapped for _, layer in named)
 
     def _build(
         self, name: str, layer: Any, role: str, settings: Settings, layers: Mapping[str, Any]
@@ -244,14 +249,15 @@ class Models(Generic[_Layer]):
             for _, layer in named
             if (bases := mixins.pop(id(layer), ()))
         ]
-        new = [(layer, each) for layer, built in changes for each in built.values()] + outputs
-        parameters = list(model.parameters())
-        if any(each._observer == "learned" for _, each in new) and self._has_replicas(named):
+        new = [each for _, built in changes for each in built.values()]
+        new += [each for _, each in outputs]
+        is_shared = any(each._observer == "learned" and each._ranks() > 1 for each in new)
+        if is_shared and self._has_replicas(named):
             raise ValueError(
                 "DataParallel and DistributedDataParallel would not average the gradients of "
                 "learned ranges that are added now; call prepare before them"
             )
-        framework.before_change(named, [each for _, each in new])
+        framework.before_change(named, new)
 
         for layer, quantizer in outputs:
             framework.attach_output(layer, quantizer)
@@ -263,9 +269,6 @@ class Models(Generic[_Layer]):
         framework.close_shortcuts(model)
         if any(_may_go_around(layer) for _, layer in named):
             framework.watch_first_run(framework.unwrapped(model))
-        names = {id(layer): name for name, layer in self.named_layers(model)}
-        owned = {names[id(each)]: (each, layer) for layer, each in new}
-        watch_learned(owned, parameters, framework.optimizers)
 
     def unprepare(self, model: _Model) -> _Model:
         """Undoes `prepare` in place, and returns the model. Its weights stay as they are now."""
@@ -278,6 +281,7 @@ class Models(Generic[_Layer]):
                     "undo that first"
                 )
         framework.before_change(named, [])
+        hooks = {hook for _, q in named if isinstance(q, Quantizer) for hook in q._step_hooks}
         for layer in {id(layer): layer for _, layer in _output_owners(named)}.values():
             framework.detach_output(layer)
         for _, layer in derived.values():
@@ -285,6 +289,8 @@ class Models(Generic[_Layer]):
                 delattr(layer, slot)
             framework.set_class(layer, layer._plain)
         framework.open_shortcuts(model)
+        for hook in hooks:
+            hook._remove_if_idle()
         return model
 
     def summary(self, model: _Layer) -> Summary:
@@ -329,14 +335,16 @@ class Models(Generic[_Layer]):
         framework, named = self._framework, self.named_layers(model)
         framework.onload(named)
         calibration = Calibration(named, method, weight_method, percentile)
-        if process_group is None and self._has_replicas(named):
-            calibration.check_replicas_agree()
         calibration.run(
             lambda: run_batches(
                 framework, model, batches, forward=forward, progress=progress, title="Calibrating"
             ),
             lambda own: [own] if process_group is None else framework.gather(own, process_group),
         )
+        learned = calibration.learned_on_ranks() if process_group is None else []
+        if learned and self._has_replicas(named):
+            for each in learned:
+                each._started_alone = True
         return model
 
     def save_calibration(self, model: _Layer, path: PathLike) -> None:

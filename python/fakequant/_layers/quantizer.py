@@ -10,7 +10,7 @@ from .._files import Array
 from .._functional import fake_quantize, quantize_gradient
 from .._scheme import as_scheme
 from .settings import Geometry, Plan, Settings
-from .watch import Watch
+from .watch import LearnedRange, Optimizers, Watch
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
 STORED = ("range", "count", "history", "share")
@@ -18,7 +18,13 @@ STORED = ("range", "count", "history", "share")
 STATE = ("range", "count", "history", "pending", "share")
 NOTHING_PENDING = _core.NOTHING_PENDING
 # What ties a quantizer to one run of training, and so is no part of a copy.
-_TRANSIENT = ("_deferred", "_step_hooks", "_watches", "_calls", "_has_started")
+_TRANSIENT = ("_deferred", "_step_hooks", "_watches", "_calls", "_has_started", "_started_alone")
+
+_WOULD_NEVER_MEET = (
+    "a learned quantizer would start from each rank's own data, and the ranks' ranges would never "
+    "meet. Call update_on_step(model, optimizer), or first calibrate with process_group on data "
+    "that leaves no channel at 0."
+)
 
 
 def _as_matrix(weight: Tensor, transposed_groups: int) -> Tensor:
@@ -40,11 +46,7 @@ def _from_matrix(matrix: Tensor, shape: Sequence[int], transposed_groups: int) -
 def check_started(history: Tensor) -> None:
     """For a learned range in training on several ranks, without update_on_step."""
     if not (history.reshape(-1, history.shape[-1]) > 0).any(0).all():
-        raise RuntimeError(
-            "a learned quantizer would start from each rank's own data, and the ranks' ranges "
-            "would never meet. Call update_on_step(model, optimizer), or first calibrate with "
-            "process_group on data that leaves no channel at 0."
-        )
+        raise RuntimeError(_WOULD_NEVER_MEET)
 
 
 class Quantizer:
@@ -61,6 +63,7 @@ class Quantizer:
     _plan: Plan
     # The observer that the state is laid out for, or "dynamic" if there is no state.
     _observer: str
+    _optimizers: Optimizers
     _for_paddle = False
     # False for a quanter that learns from its first input whether it has a weight.
     _knows_role = True
@@ -71,6 +74,8 @@ class Quantizer:
     _has_run = False
     # Whether every learned range is known to have left 0.
     _has_started = False
+    # Whether one rank calibrated it after a data-parallel wrapper had made the ranks equal.
+    _started_alone = False
     # False for a layer that only observes.
     _rounds = True
     _enabled = True
@@ -201,6 +206,12 @@ class Quantizer:
             self._allocate(self._state_shapes(1 if settings.has_one_group() else channels or 0))
         elif hasattr(self, "count"):
             self._deallocate()
+        self._watch_range()
+
+    def _watch_range(self) -> None:
+        is_learned = self._observer == "learned" and self._optimizers.is_trained(self.range)
+        if is_learned and not self._watches:
+            self._watches = (LearnedRange(self, self._optimizers),)
 
     def _fit(self, shape: Sequence[int]) -> None:
         """Sizes state that has no size, for tensors of this shape."""
@@ -253,6 +264,8 @@ class Quantizer:
         """Observes a training call without update_on_step."""
         if self._observer != "learned":
             return self._store_once(x)
+        if self._started_alone:
+            raise RuntimeError(_WOULD_NEVER_MEET)
         if not self._has_started and self._plan.role != "weight" and self._ranks() > 1:
             return self._start_among_ranks(x)
         return self._observe(x, "store")

@@ -27,10 +27,18 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
     return choice
 
 
-def _can_be_asymmetric(scheme: Scheme) -> bool:
+def _is_open(scheme: Scheme) -> bool:
+    """Whether the format is unsigned, and the user has not said what becomes of negative values."""
     is_unsigned = isinstance(scheme.format, IntFormat) and not scheme.format.signed
+    if not is_unsigned or scheme._says_symmetric or not scheme.symmetric:
+        return False
     has_plain_scales = scheme.scale_format in ("float32", "float16", "bfloat16")
-    return is_unsigned and has_plain_scales and scheme.arithmetic != "paddle"
+    if not has_plain_scales or scheme.arithmetic == "paddle":
+        raise ValueError(
+            f"'{scheme}' cannot be asymmetric, so it would turn every negative value into 0. "
+            "Choose a signed format, or write symmetric=true."
+        )
+    return True
 
 
 def stock_bit_length(scheme: Scheme) -> int | tuple[int, int] | None:
@@ -129,7 +137,7 @@ class Settings:
             raise ValueError(
                 f"observer 'learned' cannot serve '{parsed}', whose tensor scale has no gradient"
             )
-        is_open = _can_be_asymmetric(parsed) and not parsed._says_symmetric
+        is_open = _is_open(parsed)
         return cls(
             # A symmetric one would turn every negative value into 0.
             dataclasses.replace(parsed, symmetric=False) if is_open else parsed,

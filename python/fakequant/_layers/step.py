@@ -6,9 +6,9 @@ from typing import Any
 
 from .._adapters import Tensor
 from .prepare import Models
-from .quantizer import NOTHING_PENDING
+from .quantizer import NOTHING_PENDING, Quantizer
 from .ranges import with_state
-from .watch import Steps
+from .watch import Optimizers, Steps
 
 
 class StepHook(ABC):
@@ -19,9 +19,10 @@ class StepHook(ABC):
         model: Any,
         optimizer: Any,
         models: Models[Any],
+        optimizers: Optimizers,
         ranks: int,
     ) -> None:
-        stateful, optimizers = with_state(models.named_layers(model)), models._framework.optimizers
+        stateful = with_state(models.named_layers(model))
         for name, quantizer in stateful.items():
             if ranks > 1 and quantizer._lacks_size():
                 raise ValueError(
@@ -53,7 +54,7 @@ class StepHook(ABC):
 
     @abstractmethod
     def _install(self, optimizer: Any) -> None:
-        """Has `_finish_step` called after each step."""
+        """Has `_start_step` called before each step, and `_finish_step` after it."""
 
     @abstractmethod
     def _uninstall(self, optimizer: Any) -> None: ...
@@ -66,7 +67,7 @@ class StepHook(ABC):
     def _assign(self, target: Tensor, values: Tensor) -> None: ...
 
     def _peers(self) -> set["StepHook"]:
-        return {hook for each in self._quantizers for hook in each._step_hooks}
+        return {self, *(hook for each in self._quantizers for hook in each._step_hooks)}
 
     def _held(self) -> set[int]:
         optimizer = self._optimizer()
@@ -80,15 +81,20 @@ class StepHook(ABC):
         ranges = [each.range for each in self._quantizers if each._observer == "learned"]
         return [each for each in ranges if id(each) not in held]
 
-    def _is_awaited(self) -> bool:
-        """Whether any range that is still in the model, and free to move, has data to take in."""
+    def _present(self) -> list[Quantizer]:
+        """Those that are still in the model."""
         model = self._model()
         present = set() if model is None else {id(each) for _, each in self._named_layers(model)}
-        return any(
-            (each._read_state()["pending"] >= 0).any()
-            for each in self._quantizers
-            if id(each) in present and each.training and each._moves()
-        )
+        return [each for each in self._quantizers if id(each) in present]
+
+    def _is_awaited(self) -> bool:
+        """Whether any range that is free to move has data to take in."""
+        moving = (each for each in self._present() if each.training and each._moves())
+        return any((each._read_state()["pending"] >= 0).any() for each in moving)
+
+    def _start_step(self) -> None:
+        for hook in self._peers():
+            hook._watch.stepping()
 
     def _note_step(self) -> None:
         for hook in self._peers():
@@ -112,6 +118,8 @@ class StepHook(ABC):
             pending = largest[: len(pending)]
             for target, values in zip(shared, largest[len(pending) :], strict=True):
                 self._assign(target, values)
+            for each in learned:
+                each._started_alone = False
         for quantizer, extremes in zip(quantizers, pending, strict=True):
             quantizer._fold(extremes)
 
@@ -120,6 +128,10 @@ class StepHook(ABC):
         if skipped is True:
             return pending.fill_(NOTHING_PENDING)
         return pending.masked_fill(skipped.to(pending.device), NOTHING_PENDING)
+
+    def _remove_if_idle(self) -> None:
+        if self._model() is not None and not self._present():
+            self.remove()
 
     def remove(self) -> None:
         """Goes back to storing an update on every training call, once no other hook is left."""

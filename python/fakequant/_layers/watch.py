@@ -1,11 +1,12 @@
 """Notices training that leaves ranges behind. Hooks on gradients run in compiled models too."""
 
 import gc
+import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from .._adapters import Tensor
 
@@ -17,6 +18,11 @@ class Optimizers(Protocol):
     """A framework's."""
 
     base: type
+    # The base class of its layers.
+    layer: type
+
+    def children(self, layer: Any) -> Mapping[str, Any]:
+        """Also of a layer whose constructor has failed."""
 
     def parameters(self, optimizer: Any) -> list[Tensor]: ...
 
@@ -24,13 +30,18 @@ class Optimizers(Protocol):
         """Whether it gets gradients in eager mode."""
 
 
+def alive(kind: type) -> list[Any]:
+    # Not isinstance, which would wake lazy proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
 def _total(tensor: Tensor) -> float:
     return float(tensor.detach().double().sum())
 
 
 def _notify(watch: "weakref.ref[Watch]", index: int, gradient: Tensor) -> None:
-    if (alive := watch()) is not None:
-        alive._hear(index)
+    if (found := watch()) is not None:
+        found._hear(index)
 
 
 class Watch(ABC):
@@ -73,48 +84,76 @@ class Watch(ABC):
         self._handles, self._fault = [], None
 
 
-class LearnedRanges(Watch):
-    """Refuses ranges that stand still because the model's optimizer lacks them."""
+class _Survey:
+    """Every optimizer and layer. A parameter cannot ask for the one, nor a layer for its parent."""
 
-    def __init__(
-        self,
-        ranges: dict[str, Tensor],
-        beside: "list[list[weakref.ref[Tensor]]]",
-        optimizers: Optimizers,
-    ) -> None:
-        """An optimizer that has any of `beside[i]` should have range i too."""
-        super().__init__(list(ranges.values()))
-        self._names, self._optimizers = list(ranges), optimizers
-        self._beside = beside
-        self._first: dict[int, float] = {}
-        self._learning: set[int] = set()
-        self._next_search = _PATIENCE
+    def __init__(self, optimizers: Optimizers) -> None:
+        self._optimizers = optimizers
+        self.held = {id(p) for each in alive(optimizers.base) for p in optimizers.parameters(each)}
+        self._parents = {
+            id(child): (name, layer)
+            for layer in alive(optimizers.layer)
+            for name, child in optimizers.children(layer).items()
+        }
+
+    def _lineage(self, layer: Any) -> list[tuple[str, Any]]:
+        """The layers around it, nearest first, each with its name for the one before."""
+        found: dict[int, tuple[str, Any]] = {}
+        while id(layer) in self._parents and id(layer) not in found:
+            found[id(layer)] = self._parents[id(layer)]
+            layer = found[id(layer)][1]
+        return list(found.values())
+
+    def name(self, layer: Any) -> str:
+        return ".".join(name for name, _ in reversed(self._lineage(layer)))
+
+    def has_trained_neighbours(self, quantizer: Any, ranges: set[int]) -> bool:
+        """An optimizer that leaves out the nearest weights too means to."""
+        for _, layer in self._lineage(quantizer):
+            trained = filter(self._optimizers.is_trained, layer.parameters())
+            if weights := set(map(id, trained)) - ranges:
+                return not weights.isdisjoint(self.held)
+        return False
+
+
+class LearnedRange(Watch):
+    """Refuses a range that stands still because the model's optimizer lacks it."""
+
+    _all: ClassVar["weakref.WeakSet[LearnedRange]"] = weakref.WeakSet()
+
+    def __init__(self, quantizer: Any, optimizers: Optimizers) -> None:
+        super().__init__([quantizer.range])
+        self._quantizer, self._optimizers = weakref.ref(quantizer), optimizers
+        self._first: float | None = None
+        self._next_survey: float = _PATIENCE
+        self._all.add(self)
 
     def _judge(self, index: int, parameter: Tensor) -> str | None:
-        if index in self._learning:
+        if self._first is None:
+            self._first = _total(parameter)
+        if self._passes[0] < self._next_survey:
             return None
-        if index not in self._first:
-            self._first[index] = _total(parameter)
-        if self._passes[index] < self._next_search:
+        if self._first != _total(parameter):
+            self._next_survey = math.inf
             return None
-        if self._first[index] != _total(parameter):
-            self._learning.add(index)
-            return None
-        # Gradients may be accumulating, or steps too small to show. Only optimizers can tell, and
-        # a parameter has no way to ask for its own.
-        base = self._optimizers.base
-        alive = (each for each in gc.get_objects() if issubclass(type(each), base))
-        held = {id(each) for found in alive for each in self._optimizers.parameters(found)}
-        self._learning.update(i for i, each in enumerate(self._parameters) if id(each()) in held)
-        if index in self._learning:
-            return None
-        if not any(id(each()) in held for each in self._beside[index]):
-            self._next_search *= 2
+        # Gradients may be accumulating, or steps too small to show. Only optimizers can tell.
+        survey, faulty = _Survey(self._optimizers), None
+        others = [each for each in self._all - {self} if each._optimizers is self._optimizers]
+        ranges = {id(each._parameters[0]()) for each in (self, *others)}
+        # A survey takes time, so it serves every range that is due in this pass.
+        for each in self, *(one for one in others if one._passes[0] + 1 >= one._next_survey):
+            if id(each._parameters[0]()) in survey.held:
+                each._next_survey = math.inf
+            elif faulty is None and survey.has_trained_neighbours(each._quantizer(), ranges):
+                faulty = each
+            else:
+                each._next_survey *= 2
+        if faulty is not self:
             return None
         return (
-            f"no optimizer holds the learned range of {self._names[index]}, so it stands still. "
-            "Build the optimizer after prepare, or call update_on_step(model, optimizer). To keep "
-            "the range as it is, call freeze_observers."
+            f"no optimizer holds the learned range of {survey.name(self._quantizer())}, so it "
+            "stands still. Build the optimizer after the quantizer, or call "
+            "update_on_step(model, optimizer). To keep the range as it is, call freeze_observers."
         )
 
 
@@ -127,14 +166,19 @@ class Steps(Watch):
         super().__init__(parameters[:: -(len(parameters) // _PATIENCE + 1)])
         self.stepped()
 
+    def stepping(self) -> None:
+        """An optimizer with a closure, such as L-BFGS, moves the weights often in one step."""
+        self._is_in_step = True
+
     def stepped(self) -> None:
+        self._is_in_step = False
         self._passes = [0] * len(self._parameters)
         self._totals: list[set[str]] = [set() for _ in self._parameters]
         self.forgive()
 
     def _judge(self, index: int, parameter: Tensor) -> str | None:
         # Reading a value waits for the device, so the usual step is spared that.
-        if self._passes[index] > _PATIENCE:
+        if self._passes[index] > _PATIENCE and not self._is_in_step:
             self._totals[index].add(_total(parameter).hex())
         if len(self._totals[index]) <= _PATIENCE // 2:
             return None
@@ -145,26 +189,3 @@ class Steps(Watch):
             "the model is trained by another optimizer than update_on_step was given, so its "
             "ranges stand still. Call update_on_step with the optimizer that is in use."
         )
-
-
-def watch_learned(
-    quantizers: dict[str, tuple[Any, Any]], parameters: Iterable[Tensor], optimizers: Optimizers
-) -> None:
-    """For quantizers, each with its layer, that join a model whose optimizer may exist already."""
-    learned = {
-        name: (each, layer)
-        for name, (each, layer) in quantizers.items()
-        if each._observer == "learned" and optimizers.is_trained(each.range)
-    }
-    if not learned:
-        return
-    trained = {id(each): weakref.ref(each) for each in parameters if optimizers.is_trained(each)}
-    everything = list(trained.values())
-    # Where a layer has weights to train, an optimizer that leaves them out means to.
-    beside = [
-        [trained[id(each)] for each in layer.parameters() if id(each) in trained] or everything
-        for _, layer in learned.values()
-    ]
-    watch = LearnedRanges({name: q.range for name, (q, _) in learned.items()}, beside, optimizers)
-    for quantizer, _ in learned.values():
-        quantizer._watches = (*quantizer._watches, watch)

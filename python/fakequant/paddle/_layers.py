@@ -23,6 +23,7 @@ from .._layers.standalone import Standalone
 from . import _graphs
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
+from ._optimizers import OPTIMIZERS
 from ._plugin import check_tensor, dtype_name, keeping_dtypes
 from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
 
@@ -65,6 +66,7 @@ class PaddleQuantizer(Deployable, ExactState):
     """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
 
     _for_paddle = True
+    _optimizers = OPTIMIZERS
     _calls: Calls | None = None
     # Its entries in a checkpoint.
     _entries: tuple[str, ...] = checkpoint.ENTRIES
@@ -138,7 +140,7 @@ class PaddleQuantizer(Deployable, ExactState):
         return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
 
     def _write_state(self, state: dict[str, Array]) -> None:
-        self._has_started = False
+        self._has_started = self._started_alone = False
         for name, values in state.items():
             overwrite(self._tensor(name), values)
 
@@ -156,9 +158,20 @@ class PaddleQuantizer(Deployable, ExactState):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         checkpoint.migrate_pickled(self)
+        self._watch_range()
 
     def _load(self, entries: dict[str, Array], _: object = None) -> None:
         checkpoint.restore(self, checkpoint.migrated(self, entries))
+
+    def _load_header(self, values: Any) -> None:
+        """For loaders that set each entry of the model's own state_dict."""
+        new = checkpoint.migrated(self, {checkpoint.HEADER: _array(values)})
+        if self._observer == "dynamic" != self._observer_if(new.held):
+            raise ValueError(
+                f"the checkpoint has a calibrated range for {self._describe()}, which has no entry "
+                "for one yet. Load it with set_state_dict."
+            )
+        checkpoint.restore(self, new)
 
     def _receive(self, state: dict[str, Any], prefix: str, found: Mapping[str, Any]) -> None:
         """Has `set_state_dict` take all that a checkpoint of any version has for this layer."""
@@ -197,8 +210,7 @@ class PaddleQuantizer(Deployable, ExactState):
             return state
         if (incoming := incoming_checkpoint()) is None:
             header: Any = paddle.to_tensor(checkpoint.header(self))
-            # paddle.Model loads by this method.
-            header.set_value = lambda values: self._load({checkpoint.HEADER: _array(values)})
+            header.set_value = self._load_header
             state[prefix + checkpoint.HEADER] = header
             return state
         source, by_structure = incoming

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 
 
@@ -18,6 +19,10 @@ def parameter_lists(optimizer: Any) -> list[list[Tensor]]:
 
 class _Paddle:
     base: type = Optimizer
+    layer: type = nn.Layer
+
+    def children(self, layer: Any) -> Mapping[str, Any]:
+        return vars(layer).get("_sub_layers") or {}
 
     def parameters(self, optimizer: Any) -> list[Tensor]:
         return [each for listed in parameter_lists(optimizer) for each in listed]

@@ -27,10 +27,8 @@ from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
 from .._layers.summary import note_run
-from .._layers.watch import Optimizers
 from ._graphs import outdate_layers
 from ._layers import FakeQuantize
-from ._optimizers import OPTIMIZERS
 from ._stock import Dequantize, QuantizeDequantize
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
@@ -85,8 +83,6 @@ def _remove_hook(layer: nn.Layer, hook: Any) -> None:
 
 
 class _Paddle:
-    optimizers: Optimizers = OPTIMIZERS
-
     def named_layers(self, model: nn.Layer) -> Named:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))
 

@@ -14,10 +14,8 @@ from paddle.quantization import BaseObserver
 from .._adapters import FLOAT_DTYPES
 from .._files import Array
 from .._layers.settings import Settings, Site
-from .._layers.watch import watch_learned
 from ._deployable import Convertible
 from ._layers import PaddleQuantizer, check_input, in_static_mode
-from ._optimizers import OPTIMIZERS
 from ._plugin import TENSOR_TYPES, dtype_name
 from ._prepare import PADDLE
 from ._state import overwrite
@@ -49,7 +47,6 @@ class RangeLayer(PaddleQuantizer, Convertible):
             self.register_buffer("role", paddle.zeros([2], "int64"))
         # Built before the role is known, so that a checkpoint's keys never change.
         self._create_state(settings, settings.observer_for("input"))
-        watch_learned({self._describe(): (self, layer)}, layer.parameters(), OPTIMIZERS)
 
     def _observer_if(self, held: bool) -> str:
         if (observer := self._settings.observer_for("input")) != "dynamic":
@@ -120,9 +117,11 @@ class RangeLayer(PaddleQuantizer, Convertible):
             self._load_role(entries["role"])
 
     def _load_role(self, role: Array) -> None:
+        # An average of checkpoints may fall just short of a whole number.
+        role = np.rint(role).astype(np.int64)
         # A checkpoint from before any data leaves the role: a built graph would never relearn it.
-        if int(role[0]) != _UNKNOWN:
-            overwrite(self._buffers["role"], role.astype(np.int64))
+        if role[0] != _UNKNOWN:
+            overwrite(self._buffers["role"], role)
             self._planned = False
 
     def _take_role(self, role: Array) -> None:

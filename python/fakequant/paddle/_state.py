@@ -10,6 +10,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+_ASKING = ("incoming_checkpoint", "_state_dict_impl", "state_dict")
+
 
 def overwrite(buffer: Tensor, values: np.ndarray[Any, Any]) -> None:
     """Replace a buffer's shape and values at once, even while a static graph is being built."""
@@ -28,13 +30,18 @@ class Receiver(NamedTuple):
 
 
 def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
-    """The arguments of `set_state_dict`, if it is what asks for the state. It has no hook."""
+    """The checkpoint, and whether its keys are structured, if a loader asks for the state.
+
+    Neither `set_state_dict` nor `paddle.Model.load` has a hook.
+    """
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in ("incoming_checkpoint", "_state_dict_impl"):
+    while frame and frame.f_code.co_name in _ASKING:
         frame = frame.f_back
-    if frame is None or frame.f_code is not inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__:
-        return None
-    return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
+    if frame and frame.f_code is inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__:
+        return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
+    if frame and frame.f_code is inspect.unwrap(paddle.Model.load).__code__:
+        return frame.f_locals["param_state"], True
+    return None
 
 
 class ExactState(paddle.nn.Layer):

@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._layers.step import StepHook
-from ._optimizers import parameter_lists
+from ._optimizers import OPTIMIZERS, parameter_lists
 from ._prepare import MODELS
 
 _METHODS = ("step", "minimize")
@@ -25,6 +25,8 @@ class _Followed:
         self.was_own = name in vars(optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for hook in self.hooks:
+            hook._start_step()
         result = self.method(*args, **kwargs)
         # A GradScaler sets this, and the optimizer has already waited for it.
         skipped = bool(self._optimizer._get_auxiliary_var("found_inf"))
@@ -41,7 +43,7 @@ class _PaddleStepHook(StepHook):
     def __init__(self, model: nn.Layer, optimizer: Any, group: Any) -> None:
         self._group = group
         ranks = dist.get_world_size(group) if dist.is_initialized() else 1
-        super().__init__(model, optimizer, MODELS, ranks)
+        super().__init__(model, optimizer, MODELS, OPTIMIZERS, ranks)
 
     def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None:
         parameter_lists(optimizer)[0].extend(parameters)

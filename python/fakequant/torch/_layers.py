@@ -17,6 +17,7 @@ from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from . import _observe
 from ._memory import is_traced, is_transformed
+from ._optimizers import OPTIMIZERS
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -27,9 +28,20 @@ def _inference_mode(mode: bool) -> AbstractContextManager[Any]:
     return nullcontext() if is_set else torch.inference_mode(mode)
 
 
+def _strided(x: Tensor) -> Tensor:
+    if x.is_nested:
+        raise TypeError(
+            "fakequant's layer takes no nested tensor. Pad it, or exclude the layer. Of a "
+            "TransformerEncoder, which nests its input, prepare the whole."
+        )
+    # A linear layer takes a sparse input, and gives a dense result.
+    return x.to_dense()
+
+
 class FakeQuantize(Standalone, nn.Module):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
+    _optimizers = OPTIMIZERS
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         first = not hasattr(self, "count")
@@ -130,7 +142,7 @@ class FakeQuantize(Standalone, nn.Module):
         return {name: each.float().numpy(force=True).copy() for name, each in state.items()}
 
     def _write_state(self, state: dict[str, Array]) -> None:
-        self._has_started = False
+        self._has_started = self._started_alone = False
         groups = len(state["count"])
         if groups != self._groups():
             self._allocate(self._state_shapes(groups))
@@ -151,6 +163,8 @@ class FakeQuantize(Standalone, nn.Module):
             raise _checks.wrong_type("x", "a torch tensor for fakequant's layer", x)
         if not x.is_floating_point():
             raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
+        if x.layout is not torch.strided or x.is_nested:
+            x = _strided(x)
         if not torch.compiler.is_compiling() and not self._has_run:
             self._has_run = True
         y: Tensor = self._quantize(x)
@@ -173,6 +187,7 @@ class FakeQuantize(Standalone, nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         checkpoint.migrate_pickled(self)
+        self._watch_range()
 
     def get_extra_state(self) -> Tensor:
         device = "cpu" if self._observer == "dynamic" else self.count.device

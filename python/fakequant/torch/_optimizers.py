@@ -1,14 +1,19 @@
 """PyTorch's optimizers, as the watches on training need to know them."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 
 class _Torch:
     base: type = Optimizer
+    layer: type = nn.Module
+
+    def children(self, layer: Any) -> Mapping[str, Any]:
+        return vars(layer).get("_modules") or {}
 
     def parameters(self, optimizer: Any) -> list[Tensor]:
         groups = getattr(optimizer, "param_groups", [])

@@ -18,10 +18,8 @@ from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
 from .._layers.summary import note_run
-from .._layers.watch import Optimizers
 from . import _offload
 from ._layers import FakeQuantize
-from ._optimizers import OPTIMIZERS
 
 _STOCK = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -64,8 +62,6 @@ def _remove_hook(hooks: dict[int, Any], hook: Any) -> None:
 
 
 class _Torch:
-    optimizers: Optimizers = OPTIMIZERS
-
     def named_layers(self, model: nn.Module) -> Named:
         return list(model.named_modules(remove_duplicate=False))
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .. import _checks
 from .._layers.step import StepHook
+from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 
 _HOOKS: "WeakSet[_TorchStepHook]" = WeakSet()
@@ -53,7 +54,7 @@ class _TorchStepHook(StepHook):
         self._group, self._steps = group, 0
         distributed = dist.is_available() and dist.is_initialized()
         ranks = dist.get_world_size(group) if distributed else 1
-        super().__init__(model, optimizer, MODELS, ranks)
+        super().__init__(model, optimizer, MODELS, OPTIMIZERS, ranks)
 
     def _adopt(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         # A new group would break a scheduler that has counted them.
@@ -65,12 +66,18 @@ class _TorchStepHook(StepHook):
 
     def _install(self, optimizer: Optimizer) -> None:
         _watch_loss_scaling()
+        self._first_handle = optimizer.register_step_pre_hook(self._before_step)
         self._handle = optimizer.register_step_post_hook(self._after_step)
         _HOOKS.add(self)
 
     def _uninstall(self, optimizer: Optimizer) -> None:
         _HOOKS.discard(self)
+        self._first_handle.remove()
         self._handle.remove()
+
+    @torch.compiler.disable
+    def _before_step(self, *arguments: Any) -> None:
+        self._start_step()
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *arguments: Any) -> None:

@@ -99,10 +99,17 @@ overrides = {"1": {"observer": "learned"}}
 q.prepare(model, "int8:axis=out", "int8:axis=in", observer="running_max", overrides=overrides)
 results["start"] = state_of(model)
 wrapped, optimizer = parallel(model), sgd(model.parameters())
+q.calibrate(model, [tensor([[1.0, 1.0]])], progress=False)
 try:
-    q.calibrate(wrapped, [tensor([[1.0, 1.0]])], progress=False)
-except ValueError as error:
+    model(tensor([[0.0, 0.0]]))
+except RuntimeError as error:
     results["unpooled"] = str(error)
+inner = nn.Linear(2, 2)
+outer = parallel(inner)
+try:
+    q.prepare(inner, "int8", weight_observer="learned")
+except ValueError as error:
+    results["wrapped"] = str(error)
 q.update_on_step(wrapped, optimizer)
 for _ in range(2):
     for size in 2.0, 1.0:

@@ -489,3 +489,12 @@ def test_a_static_model_is_calibrated_and_then_uses_the_range():
     assert static(PADDLE.tensor([254])).tolist() == pytest.approx([254])
     calibrated(PADDLE, static, [127])
     assert static(PADDLE.tensor([254])).tolist() == pytest.approx([127])
+
+
+@each_framework
+def test_a_layer_that_starts_from_zeros_is_not_held_at_zero(f):
+    layer = f.q.prepare(f.nn.Linear(4, 4), "int8:axis=out", "int8", observer="running_max")
+    f.assign(layer.weight, np.zeros((4, 4)))
+    f.q.calibrate(layer, [np.zeros((1, 4))], "mse", weight_method="mse", progress=False)
+    f.assign(layer.weight, np.eye(4))
+    assert (f.array(layer(f.tensor([[1] * 4])) - layer.bias) > 0.5).all()

@@ -68,14 +68,29 @@ def test_quanters_keep_their_switches(tmp_path):
     assert_behaves_alike(PADDLE, model, other)
 
 
-def test_paddles_high_level_model_keeps_the_switches(tmp_path):
-    model, other = prepared(PADDLE), prepared(PADDLE)
-    model(images(PADDLE))
-    fqp.freeze_observers(model)
-    fqp.enable_quantization(model[3], False)
+@pytest.mark.parametrize(
+    "build", [lambda: prepared(PADDLE), lambda: with_quanters(fqp.Quanter, QAT)]
+)
+def test_paddles_high_level_model_keeps_ranges_and_switches(build, tmp_path):
+    model, other = with_switches(PADDLE, build()), build()
     paddle.Model(model).save(str(tmp_path / "state"))
     paddle.Model(other).load(str(tmp_path / "state"))
     assert_behaves_alike(PADDLE, model, other)
+
+
+def test_a_loader_that_would_miss_a_weights_range_is_refused():
+    state = with_switches(PADDLE, prepared(PADDLE)).state_dict()
+    with pytest.raises(ValueError, match=r"calibrated range.*set_state_dict"):
+        for name, entry in prepared(PADDLE).state_dict().items():
+            entry.set_value(state[name])
+
+
+def test_an_average_keeps_a_quanters_role():
+    model, other = (with_quanters(fqp.Quanter, QAT) for _ in range(2))
+    model(images(PADDLE))
+    state = model.state_dict()
+    PADDLE.load(other, {name: each.numpy() * 0.999999 for name, each in state.items()})
+    assert other[0].activation_quanter.role.tolist() == [2, 4]
 
 
 @each_framework

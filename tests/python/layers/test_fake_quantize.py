@@ -156,6 +156,14 @@ def test_an_unsigned_format_keeps_negative_values_unless_it_is_said_to_be_symmet
         assert_same_bits(f.array(f.q.FakeQuantize(scheme, observer)(f.tensor(x))), expected)
 
 
+@pytest.mark.parametrize("option", ["arithmetic=paddle", "scale_format=float8_e8m0fnu"])
+def test_an_unsigned_scheme_that_must_be_symmetric_has_to_say_so(f, option):
+    with pytest.raises(ValueError, match=r"negative value into 0.*symmetric=true"):
+        f.q.FakeQuantize(f"uint8:{option}")
+    layer = f.q.FakeQuantize(f"uint8:{option},symmetric=true")
+    assert f.array(layer(f.tensor([-1, 1])))[0] == 0
+
+
 def test_state_past_the_limit_is_refused_before_it_is_made(f):
     with pytest.raises(ValueError, match=r"4\.9 GiB for 131072 ranges.*smaller window_size"):
         f.q.FakeQuantize("int4:block=2", "window")(f.tensor(np.ones((512, 512))))

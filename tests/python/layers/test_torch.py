@@ -149,3 +149,13 @@ def test_a_class_that_derives_from_a_prepared_one_must_go_first():
     model.__class__ = type("Sharded", (type(model),), {})
     with pytest.raises(ValueError, match="became a Sharded after prepare; undo that first"):
         fqt.unprepare(model)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_linear_layer_takes_a_sparse_input_and_refuses_a_nested_one():
+    layer, x = fqt.prepare(nn.Linear(8, 4), "int4", "int4"), torch.randn(5, 8).relu()
+    fqt.calibrate(layer, [x.to_sparse()], progress=False)
+    assert layer.input_quantizer.range == x.max()
+    assert torch.equal(layer.eval()(x.to_sparse()), layer(x))
+    with pytest.raises(TypeError, match="no nested tensor"):
+        fqt.calibrate(layer, [torch.nested.nested_tensor([x, x[:2]])], progress=False)

@@ -1,5 +1,7 @@
 """Training with no update_on_step: recomputation, and learned ranges."""
 
+import copy
+
 import fakequant.paddle as fqp
 import numpy as np
 import paddle
@@ -140,8 +142,17 @@ def test_a_compiled_model_and_a_quanter_are_refused_too():
     model, config = network(PADDLE), QuantConfig(None, None)
     optimizer = PADDLE.sgd(model.parameters(), 0.01)
     config.add_type_config(paddle.nn.Linear, fqp.Quanter("int4", "learned"))
-    with pytest.raises(RuntimeError, match=r"no optimizer holds .* quanter of linear"):
+    with pytest.raises(RuntimeError, match=r"no optimizer holds .* 3\.activation_quanter"):
         steps(PADDLE, QAT(config).quantize(model, inplace=True), optimizer)
+
+
+@each_framework
+@pytest.mark.parametrize("copied", [False, True])
+def test_your_own_layer_and_its_copy_are_refused_too(f, copied):
+    model = f.nn.Sequential(network(f), f.nn.Sequential(f.q.FakeQuantize("int4", "learned")))
+    model = copy.deepcopy(model) if copied else model
+    with pytest.raises(RuntimeError, match=r"no optimizer holds the learned range of 1\.0,"):
+        steps(f, model, f.sgd(model[0].parameters(), 0.01))
 
 
 @each_framework

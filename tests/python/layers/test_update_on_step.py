@@ -1,11 +1,13 @@
 """update_on_step: accumulation, recomputation, loss scaling and ranks, in both frameworks."""
 
 import copy
+import gc
 import json
 import os
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +127,43 @@ def test_another_optimizer_is_welcome_where_no_range_awaits_a_step(f, change):
     f.assign(model.bias, [0])
     train(f, model, [f.sgd(model.parameters(), 1.0)], 3, count=30)
     assert f.array(model.bias).tolist() == [-30]
+
+
+@each_framework
+def test_the_many_calls_of_a_closure_are_one_step(f):
+    model = f.q.prepare(network(f), "int8", "int8")
+    weights = list(model.parameters())
+    optimizer = (
+        torch.optim.LBFGS(weights, 0.01)
+        if f is TORCH
+        else paddle.optimizer.LBFGS(0.01, parameters=weights)
+    )
+    f.q.update_on_step(model, optimizer)
+    losses = []
+
+    def closure():
+        f.clear(optimizer)
+        losses.append(model(images(f)).square().mean())
+        losses[-1].backward()
+        return losses[-1]
+
+    optimizer.step(closure)
+    assert len(losses) > 16
+    assert f.array(model[0].input_quantizer.count) == 1
+
+
+@each_framework
+def test_unprepare_takes_the_hook_along_with_the_last_quantizer(f):
+    model = f.q.prepare(network(f), "int8", "int8")
+    optimizer = f.sgd(model.parameters())
+    f.q.update_on_step(model, optimizer)
+    quantizer = weakref.ref(model[0].input_quantizer)
+    f.q.unprepare(model[3])
+    model(images(f))
+    assert f.array(quantizer().count) == 0
+    f.q.unprepare(model)
+    gc.collect()
+    assert quantizer() is None
 
 
 @each_framework
@@ -255,7 +294,8 @@ def test_ranks_agree(framework, tmp_path):
     assert first["collectives"] == 1
     assert first["calibrated"] == pytest.approx([2, 8, 8], rel=0.01)
     assert "update_on_step" in first["unstarted"]
-    assert "Pass process_group" in first["unpooled"]
+    assert "never meet" in first["unpooled"]
+    assert "call prepare before them" in first["wrapped"]
     assert first["calibrated alone"] == 3
     assert first["failure"] == "batches is empty"
     assert "has no size yet" in first["refusal"]
