@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
@@ -22,8 +23,12 @@ _FACTS = frozenset(
     (
         *("dtype", "device", "place", "shape", "size", "ndim", "dim", "numel", "is_cuda"),
         *("grad", "requires_grad", "stop_gradient", "new_zeros", "new_ones", "new_empty"),
+        "is_floating_point",
     )
 )
+# What hands out a layer's weights, and what hands out its sublayers.
+_WEIGHTS = re.compile(r"(named_|_)?parameters|get_parameter|state_dict")
+_SUBLAYERS = re.compile(r"(named_|_)?(modules|children|sub_?layers)|get_submodule")
 # Methods that are no way to run the model.
 _SETUP = re.compile(r"init|load|(^|_)(re)?(set|tie)_")
 _UNKNOWN = object()
@@ -58,6 +63,24 @@ def _paths(code: CodeType) -> list[_Path]:
             is_open = False
     nested = (each for each in code.co_consts if isinstance(each, CodeType))
     return paths + [path for each in nested for path in _paths(each)]
+
+
+def _asks_only_facts(code: CodeType, index: int) -> bool:
+    """Of the weights that this path lists. Most such code wants the dtype or the device of one."""
+    paths, arguments = _paths(code), code.co_varnames[: code.co_argcount]
+    facts = [each for each in paths if not _FACTS.isdisjoint(each.attributes[:1])]
+    if any(each.variable is None and each in facts for each in paths[index + 1 : index + 2]):
+        return True
+    others = (each.variable for each in paths if each not in facts)
+    return bool({each.variable for each in facts} - {None, *arguments, *others})
+
+
+def _contents(value: Any) -> list[Any]:
+    """A model refers to a layer in these ways so as not to register it twice."""
+    if isinstance(value, weakref.ref):
+        return [value()]
+    items = value.values() if isinstance(value, dict) else value
+    return list(items) if isinstance(value, dict | list | tuple) else []
 
 
 def _own_function(value: Any) -> FunctionType | None:
@@ -130,11 +153,14 @@ class _Reading:
             return
         self._seen.add((id(function), id(owner)))
         variables = _variables(function, owner)
-        # Most code that lists parameters wants only the dtype or the device of one.
-        lists_weights = follows and _FACTS.isdisjoint(function.__code__.co_names)
-        for path in _paths(function.__code__):
-            if lists_weights and path.attributes[-1:] in (["parameters"], ["named_parameters"]):
+        for index, path in enumerate(_paths(function.__code__)):
+            last = path.attributes[-1] if follows and path.attributes else ""
+            if not (path.is_called or last.startswith("_")):
+                last = ""  # As the parameters of a signature.
+            if _WEIGHTS.fullmatch(last) and not _asks_only_facts(function.__code__, index):
                 self.untold.add("")
+                path = _Path(path.variable, path.attributes[:-1])
+            elif _SUBLAYERS.fullmatch(last):
                 path = _Path(path.variable, path.attributes[:-1])
             self._walk(variables.get(path.variable or "", _UNKNOWN), path, follows)
 
@@ -154,6 +180,7 @@ class _Reading:
         if follows and id(value) in self._children and not path.is_called:
             self.handled.add(id(value))
         elif follows:
+            self.handled.update(self._children.keys() & map(id, _contents(value)))
             self._scan(value, None, follows=True)
 
     def _attribute(self, value: Any, name: str, follows: bool) -> Any:

@@ -196,11 +196,37 @@ def readers(f):
         def more(self, h):
             return h
 
-    return Direct, ByFunction, ByProperty, ByListing, ByChild, ByAlias, ByHook
+    class Unregistered(f.Layer):
+        def __init__(self, layer):
+            super().__init__()
+            self.layers = [layer]
+
+        def forward(self, h):
+            return h @ self.layers[0].weight
+
+    class ByReference(Base):
+        def __init__(self):
+            super().__init__()
+            self.decoder = Unregistered(self.first)
+
+        def more(self, h):
+            return self.decoder(h)
+
+    class ByUnpacking(Base):
+        def more(self, h):
+            matrix, _ = self.first.parameters()
+            return h @ matrix / h.shape[0]
+
+    class ByState(Base):
+        def more(self, h):
+            return h @ self.first.state_dict()["weight"]
+
+    simple = Direct, ByFunction, ByProperty, ByListing, ByUnpacking, ByState
+    return *simple, ByChild, ByReference, ByAlias, ByHook
 
 
 @each_framework
-@pytest.mark.parametrize("case", range(7))
+@pytest.mark.parametrize("case", range(10))
 def test_a_weight_that_other_code_reads_stays_in_float(f, case, path):
     model, fresh = (f.q.prepare(readers(f)[case](), "int4") for _ in range(2))
     round_trip(f, model, fresh, f.tensor(normal(2, 8)), path)
