@@ -104,6 +104,15 @@ def _changes(parent: nn.Layer, name: str, child: nn.Layer, is_read: bool) -> lis
     return [_Change(parent, name, layer), _Change(*holder, layer.adopt(weight))]
 
 
+def check_eager() -> None:
+    """Paddle crashes on an eager model in static mode, and a program's layers have no values."""
+    if not paddle.in_dynamic_mode():
+        raise ValueError(
+            "this needs the values of the model's tensors, which a static program does not hold. "
+            "Call paddle.disable_static(), and then build or load the model."
+        )
+
+
 def replace_quantizers(model: nn.Layer, *, will_trace: bool) -> None:
     """Converts in place, or changes nothing.
 
@@ -157,6 +166,7 @@ def convert(model: _Model, *, inplace: bool = False) -> _Model:
     """
     if not isinstance(model, nn.Layer) or isinstance(model, PaddleQuantizer):
         raise TypeError(f"model must be a layer that holds quanters, got {type(model).__name__}")
+    check_eager()
     if not inplace:
         model = copy.deepcopy(PADDLE.unwrapped(model))
     replace_quantizers(model, will_trace=False)

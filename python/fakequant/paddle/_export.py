@@ -25,7 +25,7 @@ from paddle.static import InputSpec
 
 from .. import _checks
 from .._files import PathLike, as_path, atomic_files
-from ._convert import replace_quantizers, weight_name
+from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE
 from ._stock import Dequantize, QuantizeDequantize, Unconverted, frozen_parameter
@@ -146,6 +146,7 @@ def export(model: nn.Layer, path: PathLike, input_spec: Sequence[Any]) -> None:
         ValueError: As for `convert`, for a layer that evaluation reaches.
         OSError: A file cannot be written whole.
     """
+    check_eager()
     named = MODELS.stored_layers(model)
     for name, layer in named:
         if isinstance(layer, LinearQuanterDequanter):

@@ -15,6 +15,7 @@ from .._arrays import check_readable
 from .._files import Array
 from .._layers.packed import PackedModels
 from .._layers.storage import Slot
+from ._convert import check_eager
 from ._prepare import MODELS
 
 
@@ -27,10 +28,11 @@ class _Paddle:
         return layer._non_persistable_buffer_names_set
 
     def resident(self, layer: nn.Layer) -> AbstractContextManager[Any]:
+        check_eager()
         return nullcontext()
 
     def check_loadable(self, layer: nn.Layer) -> None:
-        pass
+        check_eager()
 
     def shape(self, tensor: Tensor) -> tuple[int, ...] | None:
         return tuple(tensor.shape)

@@ -188,3 +188,19 @@ def test_links_keep_pointing_to_the_model(tmp_path):
     assert_deploys(prepared(nn.Linear(4, 2), X), tmp_path, X)
     assert sorted(os.listdir(tmp_path)) == ["graph", "model.json", "model.pdiparams", "weights"]
     assert b"earlier" not in contents(tmp_path).values()
+
+
+def test_static_mode_is_refused(tmp_path):
+    model, path = fqp.prepare(nn.Sequential(nn.Linear(4, 4)), "int8"), tmp_path / "m"
+    fqp.save_packed(model, path)
+    paddle.enable_static()
+    try:
+        for function in fqp.save_packed, fqp.load_packed:
+            with pytest.raises(ValueError, match="disable_static"):
+                function(model, path)
+        with pytest.raises(ValueError, match="disable_static"):
+            fqp.convert(model)
+        with pytest.raises(ValueError, match="disable_static"):
+            fqp.export(model, path, [InputSpec([None, 4])])
+    finally:
+        paddle.disable_static()
