@@ -117,7 +117,7 @@ def _swap(folders: dict[Path, Path]) -> None:
 
 
 @contextmanager
-def atomic_files(path: PathLike) -> Iterator[Path]:
+def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yields a path with the same name in an empty folder, for a writer to fill.
 
     If the block succeeds, every file in that folder replaces the one of its name beside `path`:
@@ -163,7 +163,7 @@ def save_tensors(
 
     # safetensors ignores strides.
     dense = {name: np.asarray(each, order="C") for name, each in tensors.items()}
-    with atomic_files(path) as draft:
+    with atomic_path(path) as draft:
         try:
             save_file(dense, draft, {**metadata, _KIND: kind, _VERSION: str(version)})
         except SafetensorError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fakequant._files import atomic_files, load_tensors, save_tensors
+from fakequant._files import atomic_path, load_tensors, save_tensors
 
 
 def write(path, values=(1, 2)):
@@ -17,7 +17,7 @@ def write(path, values=(1, 2)):
 
 
 def write_pair(folder, text):
-    with atomic_files(folder / "graph") as draft:
+    with atomic_path(folder / "graph") as draft:
         assert draft.name == "graph"
         draft.write_text(text)
         draft.with_name("weights").write_text(text)
@@ -31,7 +31,7 @@ def contents(folder):
 def test_a_failure_leaves_the_old_file_and_nothing_else(error, tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(error), atomic_files(path) as draft:
+    with pytest.raises(error), atomic_path(path) as draft:
         draft.write_text("half")
         raise error
     assert contents(tmp_path) == {"file": "old"}
@@ -172,7 +172,7 @@ def test_two_links_to_one_file_and_a_loop_are_refused(tmp_path):
 
 
 def test_an_error_names_the_file_and_not_its_draft(tmp_path):
-    with pytest.raises(OSError) as caught, atomic_files(tmp_path / "page") as draft:
+    with pytest.raises(OSError) as caught, atomic_path(tmp_path / "page") as draft:
         raise OSError(errno.ENOSPC, "No space left", str(draft))
     assert str(caught.value) == f"cannot write {tmp_path / 'page'}: No space left"
     assert caught.value.errno == errno.ENOSPC

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from .._files import PathLike, atomic_files, destination
+from .._files import PathLike, atomic_path, destination
 from .probe import Probe, Sums
 from .report import render
 from .rows import Row, row_of, rows_of, skipped_of
@@ -77,5 +77,5 @@ class Analysis:
     def save_report(self, path: PathLike, title: str = "Quantization error") -> None:
         """Writes one self-contained HTML page. It replaces a page, but no other kind of file."""
         check_page_path(path)
-        with atomic_files(path) as draft:
+        with atomic_path(path) as draft:
             draft.write_text(render(title, self._probes, self.totals, self.skipped), "utf-8")

@@ -24,7 +24,7 @@ from paddle.quantization import BaseQuanter
 from paddle.static import InputSpec
 
 from .. import _checks
-from .._files import PathLike, as_path, atomic_files
+from .._files import PathLike, as_path, atomic_path
 from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE
@@ -169,5 +169,5 @@ def export(model: nn.Layer, path: PathLike, input_spec: Sequence[Any]) -> None:
     replace_quantizers(converted, will_trace=True)
     _round_foreign_weights(converted)
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_files(str(prefix).removesuffix(_GRAPH) + _GRAPH) as graph:
+    with atomic_path(str(prefix).removesuffix(_GRAPH) + _GRAPH) as graph:
         _save(converted, str(graph).removesuffix(_GRAPH), specs)

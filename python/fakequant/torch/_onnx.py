@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _onnx_nodes
 from .._arrays import to_array
-from .._files import Array, PathLike, atomic_files
+from .._files import Array, PathLike, atomic_path
 from .._layers.deployed import exporting, observed_scales, weight_codes
 from .._layers.quantizer import Quantizer, _from_matrix, find_quantizers
 from .._scheme import as_scheme
@@ -250,7 +250,9 @@ def export(
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         # It knows tensors by their identity, which copies lose.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *example)
-    with atomic_files(path) as draft:
+    # A file has the model's own dtypes. ONNX Runtime has no kernels for those of autocast.
+    on_cpu, on_gpu = (torch.autocast(kind, enabled=False) for kind in ("cpu", "cuda"))
+    with atomic_path(path) as draft, on_cpu, on_gpu:
         program = _trace(model, example, dynamic_shapes, names)
         # torch leaves a length of 1 open in the inputs, and yet can fix it further on.
         if longer := _lengthened(example, _open_axes(program)):

@@ -289,6 +289,13 @@ def test_inputs_stay_apart_and_nothing_changes(tmp_path):
     assert_runs_alike(model, path, first.clone(), others, tensors=(first, left, right))
 
 
+def test_an_export_under_autocast_keeps_the_models_dtype(tmp_path):
+    model, x = fqt.prepare(nn.Linear(4, 2), "int8").eval(), tensor((3, 4))
+    with torch.autocast("cpu"):
+        fqt.export_onnx(model, x, tmp_path / "model.onnx")
+    assert_runs_alike(model, tmp_path / "model.onnx", x)
+
+
 def test_an_offloaded_model(tmp_path):
     torch.manual_seed(0)
     model, x = fqt.prepare(nn.Sequential(nn.Linear(4, 4)), "int4", "int4"), torch.randn(3, 4)
