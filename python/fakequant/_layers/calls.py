@@ -17,7 +17,10 @@ _Scales = tuple[Tensor, Tensor]
 
 
 def sample_indices(size: int) -> Array:
-    """Places all over a tensor. The prime keeps them from falling in one column."""
+    """Places all over a tensor. The prime keeps them from falling in one column.
+
+    If they hold only zeros, the sum stands for them, where asking does not wait for a device.
+    """
     return np.arange(min(size, _SAMPLE_SIZE)) * (2**31 - 1) % max(size, 1)
 
 

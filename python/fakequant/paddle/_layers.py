@@ -120,6 +120,8 @@ class PaddleQuantizer(Deployable, ExactState):
             self._calls = Calls()
         with keeping_dtypes():
             sample = _sample(x.detach().flatten())
+            if x.place.is_cpu_place() and not sample.numpy().any():
+                sample = x.detach().astype("float64").sum()
         if core.eager._is_run_in_backward():
             return self._calls.recall(sample) or self._observe(x, "evaluate")
         return self._calls.note(sample, self._observe(x, "store"))

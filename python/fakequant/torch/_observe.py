@@ -78,6 +78,8 @@ def observe(
         calls = _CALLS[state[3]] = Calls()
     indices = _indices(x.numel())
     sample = x.detach().take(indices if is_cpu else indices.to(x.device, non_blocking=True))
+    if is_cpu and not sample.any():
+        sample = x.detach().sum(dtype=torch.float64)
     if is_again:
         if (found := calls.recall(sample.cpu())) is None:
             return _run(x, scheme, observer, "evaluate", state)

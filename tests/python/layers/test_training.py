@@ -83,6 +83,19 @@ def test_a_call_of_any_dtype_is_known_again(f, dtype):
     assert train(recomputed(f, True)) == train(plain)
 
 
+@each_framework
+def test_calls_on_almost_only_zeros_are_told_apart(f):
+    def train(call):
+        layer, values = f.q.FakeQuantize("int4"), np.zeros((8, 1000))
+        values[3, 17], values[2, 5] = 1, 0.3
+        xs = [f.tensor(size * values, grad=True) for size in (1, 3, 9)]
+        for y in [call(lambda x: layer(x).square(), x) for x in xs]:
+            y.sum().backward()
+        return [f.array(x.grad).tolist() for x in xs]
+
+    assert train(recomputed(f, False)) == train(plain)
+
+
 def test_more_calls_than_are_remembered_are_refused():
     layer = TORCH.q.FakeQuantize("int8")
     ys = [checkpoint(layer, images(TORCH, key), use_reentrant=False) for key in range(65)]
