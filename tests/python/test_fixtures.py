@@ -1,7 +1,8 @@
-"""Files from version 0.1.0, which every later version must open. Never write them again.
+"""Files from earlier versions, which every later version must open. Never write them again.
 
-They hold `build`'s layers after each has had two training calls, on [[4, -1], [-2, 0.5]] and on
-[[1, 0.5], [0, -3]]. The linear layers' weight is WEIGHT, and their bias 0.
+`checkpoint.*`, `calibration.safetensors` and `paddle_model.*` hold `build`'s layers after each has
+had two training calls, on [[4, -1], [-2, 0.5]] and on [[1, 0.5], [0, -3]]. The linear layers'
+weight is WEIGHT, and their bias 0.
 """
 
 import pickle
@@ -162,6 +163,12 @@ def test_an_unversioned_checkpoint_gives_its_outputs(f, case, recorded):
         assert_as_recorded(f, twin, recorded, f"{case}.resumed")
 
 
+def test_paddles_high_level_model_loads_an_unversioned_checkpoint(recorded):
+    model = stored.build(PADDLE, "window")
+    paddle.Model(model).load(str(stored.FOLDER / "window"))
+    assert_as_recorded(PADDLE, model, recorded, "window")
+
+
 @each_framework
 @pytest.mark.parametrize("case", ["unsigned", "grouped"])
 def test_a_calibration_file_from_when_a_scheme_meant_less(f, case, recorded):
@@ -193,3 +200,23 @@ def test_a_model_that_was_saved_whole(f, recorded):
 def test_pickled_schemes():
     schemes = pickle.loads((stored.FOLDER / "schemes.pickle").read_bytes())
     assert list(map(str, schemes)) == stored.SCHEMES
+
+
+@each_framework
+@pytest.mark.parametrize("kind", ["checkpoint", "calibration"])
+def test_version_2_keeps_held_ranges_and_switches(f, kind):
+    """A weight of [1, 2, 3, 8] and inputs of [-1, 1, 2, 16], calibrated by their 75th percentiles.
+
+    The checkpoints' input quantizer is also turned off.
+    """
+    model = f.q.prepare(f.nn.Linear(4, 1), "int4", "int4")
+    if kind == "calibration":
+        f.q.load_calibration(model, FIXTURES / "calibration_v2.safetensors")
+    elif f is TORCH:
+        model.load_state_dict(torch.load(FIXTURES / "checkpoint_v2.pt"))
+    else:
+        f.load(model, paddle.load(str(FIXTURES / "checkpoint_v2.pdparams")))
+    model(f.tensor([[50, 0, 0, 0]]))
+    ranges = [f.array(each.range) for each in (model.weight_quantizer, model.input_quantizer)]
+    np.testing.assert_allclose(ranges, [[3], [2]], rtol=0.01)
+    assert model.input_quantizer.enabled == (kind == "calibration")
