@@ -15,6 +15,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/fingerprint.h"
 #include "core/text.h"
 #include "ops/paddle/accelerate.h"
 #include "ops/paddle/device.h"
@@ -180,6 +181,17 @@ PyObject* PyHasIsTest(PyObject* const* arguments, size_t count) {
   return PyBool_FromLong(OperatorNamed(Text("name", arguments[0])).has_is_test ? 1 : 0);
 }
 
+// None for a tensor that is not on the host.
+PyObject* PyFingerprint(PyObject* const* arguments, size_t count) {
+  if (count != 1) internal::Fail<InvalidType>("fingerprint takes a tensor");
+  Tensor x = TensorIn("x", arguments[0]);
+  if (x.numel() == 0) return PyLong_FromLong(0);
+  if (!x.is_cpu()) Py_RETURN_NONE;
+  x = x.contiguous();
+  return PyLong_FromUnsignedLongLong(
+      internal::Fingerprint(x.data(), x.numel() * phi::SizeOf(x.dtype())));
+}
+
 PyObject* PyCheckReadable(PyObject* const* arguments, size_t count) {
   if (count != 2) internal::Fail<InvalidType>("check_readable takes a name and a tensor");
   TensorIn(Text("name", arguments[0]), arguments[1]);
@@ -235,6 +247,7 @@ PyMethodDef methods[] = {
     Method<PyTryFakeQuantize>("try_fake_quantize"),
     Method<PyHasIdentityGradient>("has_identity_gradient"),
     Method<PyHasIsTest>("has_is_test"),
+    Method<PyFingerprint>("fingerprint"),
     Method<PyCheckReadable>("check_readable"),
     Method<PyRecordIdentityGradient>("record_identity_gradient"),
     {},

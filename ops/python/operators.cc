@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/fingerprint.h"
 #include "core/huge_pages.h"
 #include "kernels/permute.h"
 #include "ops/python/arrays.h"
@@ -168,6 +169,10 @@ void BindOperators(nb::module_& module) {
   module.def("permute", Permute, nb::arg().noconvert(), nb::arg(), nb::arg().noconvert());
   module.def("advise_huge_pages",
              [](const Output& fresh) { internal::AdviseHugePages(fresh.data(), fresh.nbytes()); });
+  module.def("fingerprint", [](const Input& x) {
+    if (x.device_type() != nb::device::cpu::value) internal::Fail("x must be on the host");
+    return internal::Fingerprint(x.data(), x.nbytes());
+  });
   module.def("try_cast_array", TryCast<ReadNumPy>);
   module.def("try_cast_tensor", TryCast<ReadTensor>);
   module.def("try_fake_quantize_array", TryFakeQuantize<ReadNumPy>);

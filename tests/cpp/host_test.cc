@@ -6,12 +6,30 @@
 #include <array>
 #include <cfenv>
 #include <future>
+#include <set>
 
+#include "core/fingerprint.h"
 #include "funcs/philox.h"
 #include "tests/cpp/support/suite.h"
 
 namespace fakequant::testing {
 namespace {
+
+TEST(Fingerprint, TellsApartAnyOneByteAmongZeros) {
+  for (const size_t size : {1, 7, 8, 513, 3001}) {
+    std::vector<char> bytes(size);
+    std::set<uint64_t> found = {internal::Fingerprint(bytes.data(), size)};
+    for (char& each : bytes) {
+      each = 1;
+      const std::vector<char> copy = bytes;
+      const uint64_t hash = internal::Fingerprint(bytes.data(), size);
+      EXPECT_EQ(internal::Fingerprint(copy.data(), size), hash);
+      found.insert(hash);
+      each = 0;
+    }
+    EXPECT_EQ(found.size(), size + 1);
+  }
+}
 
 TEST(Format, NamesReadBack) {
   for (const std::string& name : Format::Names()) EXPECT_EQ(Format::Parse(name).name(), name);

@@ -17,16 +17,14 @@ _Scales = tuple[Tensor, Tensor]
 
 
 def sample_indices(size: int) -> Array:
-    """Places all over a tensor. The prime keeps them from falling in one column.
-
-    If they hold only zeros, the sum stands for them, where asking does not wait for a device.
-    """
+    """Places all over a GPU's tensor. The prime keeps them from falling in one column."""
     return np.arange(min(size, _SAMPLE_SIZE)) * (2**31 - 1) % max(size, 1)
 
 
 @dataclass(slots=True)
 class _Call:
-    sample: Tensor
+    # Its fingerprint or, since that would wait for a GPU, some of its values.
+    sample: int | Tensor
     scales: _Scales
     # Its place among the calls of all quantizers.
     serial: int
@@ -34,6 +32,8 @@ class _Call:
 
     def matches(self, sample: Tensor) -> bool:
         ours = self.sample
+        if isinstance(ours, int) or isinstance(sample, int):
+            return type(ours) is type(sample) and ours == sample
         if (ours.shape, ours.dtype, ours.device) != (sample.shape, sample.dtype, sample.device):
             return False
         return bool(((ours == sample) | (ours.isnan() & sample.isnan())).all())

@@ -24,7 +24,7 @@ from . import _graphs
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
 from ._optimizers import OPTIMIZERS
-from ._plugin import check_tensor, dtype_name, keeping_dtypes
+from ._plugin import check_tensor, compiled, dtype_name, keeping_dtypes
 from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
 
 
@@ -39,13 +39,9 @@ def _indices(size: int, device: str) -> Tensor:
 
 
 def _sample(x: Tensor) -> Tensor:
-    (size,) = x.shape
-    if not size:
-        return x.astype("float32")
-    if x.dtype != paddle.float16:
-        return paddle.gather(x, _indices(size, str(x.device)))
-    # Paddle has no gather for these on the CPU. An odd step does not keep to one column.
-    return x[:: size // 64 | 1].astype("float32")
+    with keeping_dtypes():
+        flat = x.detach().flatten()
+        return paddle.gather(flat, _indices(flat.shape[0], str(x.device)))
 
 
 def _array(entry: Any) -> Array:
@@ -118,10 +114,8 @@ class PaddleQuantizer(Deployable, ExactState):
             return self._observe(x, "store")
         if self._calls is None:
             self._calls = Calls()
-        with keeping_dtypes():
-            sample = _sample(x.detach().flatten())
-            if x.place.is_cpu_place() and not sample.numpy().any():
-                sample = x.detach().astype("float64").sum()
+        if (sample := compiled.fingerprint(x)) is None:
+            sample = _sample(x)
         if core.eager._is_run_in_backward():
             return self._calls.recall(sample) or self._observe(x, "evaluate")
         return self._calls.note(sample, self._observe(x, "store"))

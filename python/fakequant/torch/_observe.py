@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,33 +33,42 @@ def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]
     return first, x.new_empty((0,) if parsed.symmetric else shape, dtype=dtype)
 
 
-def _run(
-    x: Tensor, scheme: str, observer: str, action: str, state: tuple[Tensor, ...]
-) -> tuple[Tensor, Tensor]:
-    parsed = as_scheme(scheme)
-    native = parsed._native
-    first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
-    # Channels keep their order when the axes change theirs, and blocks do not.
-    if parsed.block is None and not ADAPTER.is_dense(x):
-        order, moved, _ = ADAPTER._reorder(x, parsed, Scales())
-        x, native = x if order is None else x.permute(order), moved._native
-    lend = ADAPTER.lend
-    _core.observe(
-        lend(ADAPTER.dense(x)),
-        native,
-        observer,
-        action,
-        tuple(map(lend, state)),
-        lend(first),
-        lend(zero_point),
-        ADAPTER.queue(x),
-    )
-    return first, zero_point
-
-
 @functools.lru_cache(maxsize=256)
 def _indices(size: int) -> Tensor:
     return torch.from_numpy(sample_indices(size))
+
+
+def _sample(x: Tensor) -> Tensor:
+    return x.detach().take(_indices(x.numel()).to(x.device, non_blocking=True))
+
+
+def _once(
+    x: Tensor, pending: Tensor, in_graph: bool, run: Callable[[str], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """`run("store")`, unless the backward pass is recomputing the call."""
+    is_again, is_cpu = _TRACKER.is_bw, x.is_cpu
+    if not is_cpu and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph replays kernels, and none of this code.
+        return run("evaluate" if is_again else "store")
+    if (calls := _CALLS.get(pending)) is None:
+        calls = _CALLS[pending] = Calls()
+    # Only a recomputed call waits for the device, and so for the copies of the first.
+    sample = (
+        _core.fingerprint(ADAPTER.lend(x))
+        if is_cpu
+        else _sample(x).to("cpu", non_blocking=not is_again)
+    )
+    if is_again:
+        if (found := calls.recall(sample)) is None:
+            return run("evaluate")
+        return found[0].to(x.device, copy=True), found[1].to(x.device, copy=True)
+    kept = scales = run("store")
+    if in_graph or not is_cpu:
+        # A graph reuses the memory of its results.
+        first, zero_point = (each.to("cpu", copy=True, non_blocking=True) for each in scales)
+        kept = first, zero_point
+    calls.note(sample, kept)
+    return scales
 
 
 def observe(
@@ -68,30 +78,23 @@ def observe(
     if action == STORE_IF_STARTED:
         check_started(state[2])
         action = "store"
+    parsed = as_scheme(scheme)
+    native = parsed._native
+    first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
+    # Channels keep their order when the axes change theirs, and blocks do not.
+    if parsed.block is None and not ADAPTER.is_dense(x):
+        order, moved, _ = ADAPTER._reorder(x, parsed, Scales())
+        x, native = x if order is None else x.permute(order), moved._native
+    x, lend = ADAPTER.dense(x), ADAPTER.lend
+
+    def run(action: str) -> tuple[Tensor, Tensor]:
+        lent, queue = tuple(map(lend, state)), ADAPTER.queue(x)
+        _core.observe(lend(x), native, observer, action, lent, lend(first), lend(zero_point), queue)
+        return first, zero_point
+
     if action != "store" or observer == "learned":
-        return _run(x, scheme, observer, action, state)
-    is_again, is_cpu = _TRACKER.is_bw, x.is_cpu
-    if not is_cpu and torch.cuda.is_current_stream_capturing():
-        # A CUDA graph replays kernels, and none of this code.
-        return _run(x, scheme, observer, "evaluate" if is_again else action, state)
-    if (calls := _CALLS.get(state[3])) is None:
-        calls = _CALLS[state[3]] = Calls()
-    indices = _indices(x.numel())
-    sample = x.detach().take(indices if is_cpu else indices.to(x.device, non_blocking=True))
-    if is_cpu and not sample.any():
-        sample = x.detach().sum(dtype=torch.float64)
-    if is_again:
-        if (found := calls.recall(sample.cpu())) is None:
-            return _run(x, scheme, observer, "evaluate", state)
-        return found[0].to(x.device, copy=True), found[1].to(x.device, copy=True)
-    scales = _run(x, scheme, observer, action, state)
-    if is_cpu and not in_graph:
-        calls.note(sample, scales)
-        return scales
-    # A graph reuses the memory of its results. These copies do not wait for the device.
-    kept = [each.to("cpu", copy=True, non_blocking=True) for each in (sample, *scales)]
-    calls.note(kept[0], (kept[1], kept[2]))
-    return scales
+        return run(action)
+    return _once(x, state[3], in_graph, run)
 
 
 def _store(

@@ -3,10 +3,12 @@
 import copy
 
 import fakequant.paddle as fqp
+import fakequant.torch as fqt
 import numpy as np
 import paddle
 import pytest
 import torch
+from fakequant._layers.calls import Calls
 from layers.frameworks import (
     PADDLE,
     TORCH,
@@ -94,6 +96,16 @@ def test_calls_on_almost_only_zeros_are_told_apart(f):
         return [f.array(x.grad).tolist() for x in xs]
 
     assert train(recomputed(f, False)) == train(plain)
+
+
+@each_framework
+def test_the_sample_that_stands_for_a_gpus_input_finds_its_call(f):
+    sample = (fqt._observe if f is TORCH else fqp._layers)._sample
+    calls, xs = Calls(), [f.tensor(normal(9, 128, key=key)) for key in range(3)]
+    xs[1][0, 0] = float("nan")
+    for index, x in enumerate(xs[:2]):
+        calls.note(sample(x), (index, None))
+    assert [calls.recall(sample(x.clone())) for x in xs] == [(0, None), (1, None), None]
 
 
 def test_more_calls_than_are_remembered_are_refused():
