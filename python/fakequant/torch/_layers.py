@@ -38,6 +38,11 @@ def _strided(x: Tensor) -> Tensor:
     return x.to_dense()
 
 
+def _widened(range: Tensor) -> Tensor:
+    """Tools for sharded and mixed-precision training cast parameters by themselves."""
+    return range if range.dtype is torch.float32 else range.detach().float()
+
+
 class FakeQuantize(Standalone, nn.Module):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
@@ -98,17 +103,12 @@ class FakeQuantize(Standalone, nn.Module):
 
     def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
         original = self.pending
-        if (
-            self._held
-            and self._plan.role == "weight"
-            and self.count.device != x.device
-            and not x.is_meta
-        ):
+        is_held_weight = self._held and self._plan.role == "weight"
+        if is_held_weight and self.count.device != x.device and not x.is_meta:
             # A dynamic weight's quantizer had no tensor by which to follow the model.
             self.to(x.device)
         range, *rest = self._state().values()
-        # Sharded training casts parameters for the time of a call.
-        wide = range if range.dtype is torch.float32 else range.detach().float()
+        wide = _widened(range)
         observe = _observe.observe_traced if is_traced(x) else _observe.observe
         given = observe(x, self._plan.evaluation_scheme, self._observer, mode, wide, *rest)
         if mode == "store" and wide is not range:
@@ -154,7 +154,10 @@ class FakeQuantize(Standalone, nn.Module):
         self.range.grad = None
 
     def _fold(self, extremes: Tensor) -> None:
-        _observe.fold(extremes, self._observer, *self._state().values())
+        range, *rest = self._state().values()
+        _observe.fold(extremes, self._observer, wide := _widened(range), *rest)
+        if wide is not range:
+            range.detach().copy_(wide)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):

@@ -114,6 +114,14 @@ def state_of(f, layer):
     return {name: f.array(each).tolist() for name, each in entries if "_extra_state" not in name}
 
 
+def calibrated(f, layer, *batches, **options):
+    return f.q.calibrate(layer, [f.tensor(each) for each in batches], progress=False, **options)
+
+
+def range_of(f, layer):
+    return f.array(layer.range).tolist()
+
+
 def gradients_of(f, model):
     return {name: f.array(value.grad).tolist() for name, value in model.named_parameters()}
 

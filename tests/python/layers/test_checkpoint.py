@@ -163,15 +163,20 @@ def test_an_average_that_began_before_any_data_has_the_models_range(f, observer,
         np.testing.assert_allclose(f.array(each(3 * x)), f.array(layer(3 * x)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("on_step", [False, True])
 @pytest.mark.parametrize("observer", ["running_max", "learned"])
-def test_state_that_another_tool_has_cast_or_moved_still_trains(observer):
+def test_state_that_another_tool_has_cast_or_moved_still_trains(observer, on_step):
     """As FSDP and accelerate do it, without asking the layer."""
     layer = TORCH.q.FakeQuantize("int8", observer)
     layer(torch.tensor([2.0]))
+    optimizer = TORCH.sgd([torch.zeros(1)])
+    if on_step:
+        TORCH.q.update_on_step(layer, optimizer)
     layer.pending = layer.pending.to("meta")
     for each in *layer.buffers(), *layer.parameters():
         each.data = each.data.bfloat16()
     y = layer(torch.tensor([1, 4], dtype=torch.bfloat16, requires_grad=True))
     y.sum().backward()
+    optimizer.step()
     assert y.tolist()[1] == layer.range.item() == (4 if observer == "running_max" else 2)
     assert {each.dtype for each in layer.buffers()} == {torch.float32}
