@@ -277,7 +277,7 @@ CONTEXT_TEST(AnAverageOfStatesIsDividedByItsShare) {
       part->Write(values);
     }
     const Tensor used(device, kFloat, {1});
-    device.Observe(Tensor(device, kFloat, {1}, {100}), Scheme::Parse("int8"), observer,
+    device.Observe(Tensor(device, kFloat, {1}, Values(1, 100)), Scheme::Parse("int8"), observer,
                    ObserverMode::kEvaluate, state, {{}, used});
     EXPECT_BITS(used.Read(), {8});
   }

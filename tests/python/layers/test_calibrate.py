@@ -269,7 +269,7 @@ def test_frozen_and_unreached_layers_stay(f):
     before = [state_of(f, layer) for layer in model]
     model[0].frozen, model[1].enabled = True, False
     with pytest.warns(UserWarning, match="never reached 2, 3,") as caught:
-        calibrated(f, model, [9], forward=lambda model, x: model[1](model[0](x)))
+        f.q.calibrate(model, [f.tensor([9])], forward=lambda model, x: model[1](model[0](x)))
     assert caught[0].filename == __file__
     assert [state_of(f, layer) == before[i] for i, layer in enumerate(model)] == [1, 0, 1, 1]
     assert range_of(f, model[1]) == [9]
