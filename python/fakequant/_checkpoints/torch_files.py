@@ -68,9 +68,10 @@ def _open_legacy(path: Path) -> tuple[Any, dict[str, _Storage]]:
         }
         storages = {}
         for key in keys:
+            start = stream.tell() + 8
             size = int.from_bytes(stream.read(8), "little") * numpy_dtype(dtypes[key]).itemsize
-            storages[key] = _in_file(path, stream.tell(), size)
-            stream.seek(size, io.SEEK_CUR)
+            storages[key] = _in_file(path, start, size)
+            stream.seek(start + size)
     return saved, storages
 
 

@@ -170,6 +170,12 @@ def test_every_pickle_protocol_and_view(command, protocol):
     assert_holds(command, "m.pdparams", arrays)
 
 
+def test_a_legacy_file_that_ends_within_an_empty_storage(command):
+    torch.save({"empty": torch.ones(0), "w": WEIGHT}, "m.pt", **LEGACY)
+    Path("m.pt").write_bytes(Path("m.pt").read_bytes()[:-1])
+    assert "it is truncated" in command.refusal("analyze", "m.pt")
+
+
 def test_an_archive_without_checksums(command):
     with serialization.config.patch("save.compute_crc32", False):
         torch.save(torch.tensor(WEIGHT), "m.pt")
