@@ -49,7 +49,8 @@ target_compile_options(fakequant_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${
 
 # Everything but the GPU backends. Tests link these objects to reach the library's internals.
 find_package(Threads REQUIRED)
-file(GLOB host_sources CONFIGURE_DEPENDS core/*.cc funcs/*.cc)
+file(GLOB host_sources CONFIGURE_DEPENDS core/*.cc funcs/plan/*.cc funcs/functors/*.cc
+                                        funcs/calibration/*.cc)
 add_library(fakequant_host OBJECT ${host_sources} funcs/cpu/backend.cc funcs/cpu/schedule.cc
                                   funcs/cpu/count.cc funcs/cpu/percentile.cc)
 target_link_libraries(fakequant_host PUBLIC fakequant_options Threads::Threads)

@@ -7,8 +7,8 @@
 #include "core/checks.h"
 #include "core/float_environment.h"
 #include "core/thread_pool.h"
-#include "funcs/lane.h"
-#include "funcs/tiling.h"
+#include "fakequant/detail/lane.h"
+#include "funcs/plan/tiling.h"
 
 namespace fakequant::kernels {
 namespace {

@@ -1,11 +1,11 @@
 #pragma once
 
-// A layer's observer, as every framework calls it: see funcs/observer.h.
+// A layer's observer, as every framework calls it: see funcs/observer/observer.h.
 
 #include <optional>
 #include <string_view>
 
-#include "funcs/observer.h"
+#include "funcs/observer/observer.h"
 #include "kernels/general.h"
 
 namespace fakequant::kernels {

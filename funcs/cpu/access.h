@@ -5,11 +5,11 @@
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/subnormals.h"
-#include "funcs/scales.h"
+#include "funcs/math/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
-// N packets in a row, of `count` elements each. See funcs/transform.h.
+// N packets in a row, of `count` elements each. See funcs/math/transform.h.
 template <typename T, int N>
 struct PacketAccess {
   using V = Packet<ScaleType<T>>;

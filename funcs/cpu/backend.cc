@@ -7,10 +7,10 @@
 
 #include "core/float_environment.h"
 #include "fakequant/context.h"
+#include "fakequant/detail/round.h"
 #include "funcs/cpu/count.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/schedule.h"
-#include "funcs/round.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -123,7 +123,7 @@ void ForEach(const CPUContext& /*context*/, int64_t count, const Op& op) {
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
 
-#include "funcs/instantiate.h"
+#include "funcs/functors/instantiate.h"
 
 namespace fakequant {
 

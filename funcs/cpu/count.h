@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "funcs/histogram.h"
+#include "funcs/calibration/histogram.h"
 
 namespace fakequant::internal {
 

@@ -3,7 +3,7 @@
 // Stochastic rounding's draws, a batch at a time.
 
 #include "funcs/cpu/packet.h"
-#include "funcs/philox.h"
+#include "funcs/math/philox.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -3,7 +3,8 @@
 // The paths that get a loop of their own, at about twice the speed of the loop for any path. Each
 // costs compile time for every dtype and instruction set. Formats remain data in all of them.
 
-#include "funcs/lane.h"
+#include "fakequant/detail/lane.h"
+#include "funcs/plan/job.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

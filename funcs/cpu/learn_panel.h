@@ -1,9 +1,10 @@
 #pragma once
 
-// The gradient of each element of a panel, and the panel's partial sums: see funcs/sum_order.h.
+// The gradient of each element of a panel, and the panel's partial sums: see
+// funcs/plan/sum_order.h.
 
 #include "funcs/cpu/map_panel.h"
-#include "funcs/learned.h"
+#include "funcs/math/learned.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

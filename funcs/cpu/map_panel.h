@@ -7,7 +7,7 @@
 #include "funcs/cpu/draws.h"
 #include "funcs/cpu/hot_paths.h"
 #include "funcs/cpu/prefetch.h"
-#include "funcs/transform.h"
+#include "funcs/math/transform.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

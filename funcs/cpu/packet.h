@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <utility>
 
+#include "fakequant/detail/lane.h"
 #include "fakequant/tensor.h"
-#include "funcs/lane.h"
-#include "funcs/philox.h"
+#include "funcs/math/philox.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "funcs/job.h"
-#include "funcs/sum_order.h"
+#include "funcs/plan/job.h"
+#include "funcs/plan/sum_order.h"
 
 namespace fakequant::internal {
 

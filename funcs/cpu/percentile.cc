@@ -6,8 +6,8 @@
 
 #include "core/checks.h"
 #include "core/thread_pool.h"
-#include "funcs/grid.h"
-#include "funcs/rank.h"
+#include "funcs/calibration/rank.h"
+#include "funcs/plan/grid.h"
 
 namespace fakequant::host {
 namespace {
@@ -64,7 +64,7 @@ void Select(const CPUContext& /*context*/, const T* x, const Tiling& tiling, dou
 
 }  // namespace fakequant::host
 
-#include "funcs/percentile_body.h"
+#include "funcs/calibration/percentile_body.h"
 
 namespace fakequant {
 

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "fakequant/detail/lane.h"
 #include "funcs/cpu/panel.h"
-#include "funcs/lane.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -6,7 +6,7 @@
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/prefetch.h"
-#include "funcs/keys.h"
+#include "funcs/math/keys.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

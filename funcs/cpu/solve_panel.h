@@ -7,7 +7,7 @@
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/prefetch.h"
 #include "funcs/cpu/subnormals.h"
-#include "funcs/scales.h"
+#include "funcs/math/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -5,7 +5,7 @@
 
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
-#include "funcs/scales.h"
+#include "funcs/math/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -3,9 +3,9 @@
 
 #include "core/text.h"
 #include "fakequant/context.h"
-#include "funcs/histogram.h"
-#include "funcs/lane.h"
-#include "funcs/sum_order.h"
+#include "fakequant/detail/lane.h"
+#include "funcs/calibration/histogram.h"
+#include "funcs/plan/sum_order.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -54,8 +54,8 @@ void ForEach(const Context& /*context*/, int64_t /*count*/, const Op& /*op*/) {
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
 
-#include "funcs/instantiate.h"
-#include "funcs/percentile_body.h"
+#include "funcs/calibration/percentile_body.h"
+#include "funcs/functors/instantiate.h"
 
 namespace fakequant {
 

@@ -1,9 +1,9 @@
 #pragma once
 
-// The GPU's Access (see funcs/transform.h): a few slots, wherever each lies.
+// The GPU's Access (see funcs/math/transform.h): a few slots, wherever each lies.
 
 #include "funcs/gpu/pack.h"
-#include "funcs/philox.h"
+#include "funcs/math/philox.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -128,7 +128,7 @@ void Count(const Context& context, const CountJob<ScaleType<T>>& job) {
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
 
-#include "funcs/instantiate.h"
+#include "funcs/functors/instantiate.h"
 
 namespace fakequant {
 

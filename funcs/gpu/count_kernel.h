@@ -3,9 +3,9 @@
 // Histograms. A block counts part of one channel. It keeps the first cells of the row, which are
 // the busy ones, in shared memory, and adds to the others where they lie.
 
+#include "funcs/calibration/histogram.h"
 #include "funcs/gpu/divisor.h"
 #include "funcs/gpu/pack.h"
-#include "funcs/histogram.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "funcs/lane.h"
+#include "fakequant/detail/lane.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

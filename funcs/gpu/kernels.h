@@ -4,7 +4,7 @@
 
 #include "funcs/gpu/access.h"
 #include "funcs/gpu/panel.h"
-#include "funcs/transform.h"
+#include "funcs/math/transform.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -1,11 +1,11 @@
 #pragma once
 
 // The kernel of LearnedGradientFunctor. A thread owns one slot's lanes in one chunk, and walks down
-// that chunk's lines: see funcs/sum_order.h.
+// that chunk's lines: see funcs/plan/sum_order.h.
 
 #include "funcs/gpu/access.h"
 #include "funcs/gpu/layout.h"
-#include "funcs/learned.h"
+#include "funcs/math/learned.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

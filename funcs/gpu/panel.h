@@ -4,8 +4,8 @@
 
 #include "funcs/gpu/layout.h"
 #include "funcs/gpu/pack.h"
-#include "funcs/keys.h"
-#include "funcs/scales.h"
+#include "funcs/math/keys.h"
+#include "funcs/math/scales.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

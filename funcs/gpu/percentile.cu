@@ -14,10 +14,10 @@
 #include <limits>
 #include <list>
 
+#include "funcs/calibration/rank.h"
 #include "funcs/gpu/divisor.h"
 #include "funcs/gpu/for_each.h"
 #include "funcs/gpu/pack.h"
-#include "funcs/rank.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -145,7 +145,7 @@ void Select(const Context& context, const T* x, const Tiling& tiling, double per
 
 }  // namespace fakequant::FAKEQUANT_BACKEND
 
-#include "funcs/percentile_body.h"
+#include "funcs/calibration/percentile_body.h"
 
 namespace fakequant {
 

@@ -18,8 +18,8 @@
 
 #include "core/text.h"
 #include "fakequant/context.h"
+#include "fakequant/detail/lane.h"
 #include "funcs/gpu/tuning.h"
-#include "funcs/lane.h"
 
 #define FQ_DEVICE __device__ __forceinline__
 

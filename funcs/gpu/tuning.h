@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "funcs/lane.h"
+#include "fakequant/detail/lane.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 

@@ -9,7 +9,7 @@
 #include "core/float_environment.h"
 #include "core/names.h"
 #include "fakequant/fakequant.h"
-#include "funcs/observer.h"
+#include "funcs/observer/observer.h"
 #include "kernels/general.h"
 #include "ops/python/operators.h"
 

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "funcs/histogram.h"
+#include "funcs/calibration/histogram.h"
 #include "tests/cpp/support/suite.h"
 
 namespace fakequant::testing {

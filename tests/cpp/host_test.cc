@@ -9,7 +9,7 @@
 #include <set>
 
 #include "core/fingerprint.h"
-#include "funcs/philox.h"
+#include "funcs/math/philox.h"
 #include "tests/cpp/support/suite.h"
 
 namespace fakequant::testing {

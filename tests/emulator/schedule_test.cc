@@ -6,7 +6,7 @@
 
 #include <random>
 
-#include "funcs/tiling.h"
+#include "funcs/plan/tiling.h"
 
 namespace fakequant::host {
 namespace {

@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "funcs/observer.h"
+#include "funcs/observer/observer.h"
 #include "tests/cpp/support/tensor.h"
 
 namespace fakequant::testing {

@@ -1,0 +1,165 @@
+#pragma once
+
+// From a group's extremes, or the caller's arrays, to the numbers that quantize its elements.
+// Here each lane of V is one group.
+
+#include "fakequant/detail/lane.h"
+#include "fakequant/detail/round.h"
+#include "funcs/math/keys.h"
+#include "funcs/math/uniform.h"
+#include "funcs/plan/job.h"
+
+namespace fakequant::FAKEQUANT_BACKEND {
+
+template <typename V>
+struct Step {
+  // What x is divided or multiplied by.
+  V forward;
+  // The scale, or the range under Paddle's arithmetic.
+  V backward;
+  V zero_point;
+};
+
+template <typename V>
+FQ_INLINE V NanIfBad(V value, const Given<ScalarOf<V>>& given) {
+  value = NanUnless(value <= given.most, NanUnless(value >= given.least, value));
+  return given.whole ? NanUnless(Lane<V>::Floor(value) == value, value) : value;
+}
+
+// `key` is from a reduction that sees non-finite values.
+template <typename V>
+FQ_INLINE V NanIfSeen(V value, KeysOf<V> key) {
+  return NanUnless(!IsNan(BitCast<V>(key)), value);
+}
+
+template <typename V>
+FQ_INLINE V IntoScaleFormat(V scale, const ScalePlan<ScalarOf<V>>& plan) {
+  return ClampTo(plan.narrow ? RoundFloat(scale, plan.grid) : scale, plan.grid.low, plan.grid.high);
+}
+
+// Works on the exponent field: log2 would put 1023.99994 in the next binade.
+template <typename V>
+FQ_INLINE V PowerOfTwoScale(V largest, const ScalePlan<ScalarOf<V>>& plan) {
+  using W = ScalarOf<V>;
+  using F = Ieee<W>;
+  using Keys = KeysOf<V>;
+  const V basis = plan.from_ratio ? largest / plan.high : largest;
+  const Keys field = BitCast<Keys>((ToBits(basis) + plan.carry) >> F::kMantissaBits);
+  const Keys shifted = MaxKey(field - Key<W>{plan.max_exponent}, Keys{});
+  const Keys top = Keys{} + Key<W>{2 * F::kBias};
+  const V power = BitCast<V>(BitCast<BitsOf<V>>(shifted < top ? shifted : top) << F::kMantissaBits);
+  const V scale = ClampTo(power, plan.grid.low, plan.grid.high);
+  // The least scale is subnormal in float, where the carry would round it up.
+  return plan.from_ratio ? (basis <= plan.grid.low ? Splat<V>(plan.grid.low) : scale) : scale;
+}
+
+template <typename V>
+FQ_INLINE void CoverRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, Step<V>& step) {
+  using L = Lane<V>;
+  typename L::Doubles exact[L::kParts], steps_below[L::kParts], rounded_down[L::kParts];
+  FQ_EACH(i, L::kParts) {
+    const auto cover =
+        SolveCover(L::ToDoubles(below, i), L::ToDoubles(above, i), plan.high - plan.low);
+    exact[i] = cover.step;
+    steps_below[i] = cover.steps_below;
+  }
+  const V nearest = L::FromDoubles(exact);
+  FQ_EACH(i, L::kParts) {
+    using D = typename L::Doubles;
+    rounded_down[i] = L::ToDoubles(nearest, i) < exact[i] ? Splat<D>(1) : Splat<D>(0);
+  }
+  const V scale = L::FromDoubles(rounded_down) > 0 ? BitCast<V>(ToBits(nearest) + 1) : nearest;
+  step.zero_point = plan.low + L::FromDoubles(steps_below);
+  step.backward = IntoScaleFormat(scale, plan);
+}
+
+template <typename V>
+FQ_INLINE void NudgeRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, Step<V>& step) {
+  using F = IeeeOf<V>;
+  const ScalarOf<V> steps = plan.high - plan.low;
+  const V width = above + below;
+  const V scale = width <= F::kMax ? width / steps : above / steps + below / steps;
+  step.backward = IntoScaleFormat(scale, plan);
+  const V steps_below = RoundEvenlySpaced(below / step.backward, F::kWhole);
+  step.zero_point = Min(plan.low + steps_below, Splat<V>(plan.high));
+}
+
+// Paddle does not invert a range up to this.
+template <typename W>
+inline constexpr W kTinyPaddleRange = static_cast<W>(1e-30);
+
+template <typename V>
+FQ_INLINE Step<V> PaddleStep(V range, const ScalePlan<ScalarOf<V>>& plan) {
+  using W = ScalarOf<V>;
+  const V zero = Splat<V>(0);
+  if (plan.second_range.data != nullptr) {
+    return {range, Splat<V>(NanIfBad(*plan.second_range.data, plan.second_range)), zero};
+  }
+  const V inverse = 1 / (range <= kTinyPaddleRange<W> ? range + static_cast<W>(1e-6) : range);
+  return {plan.high * inverse, range, zero};
+}
+
+// `scale` is the step that the group would like, and the tensor's scale takes out most of it.
+template <typename V>
+FQ_INLINE Step<V> TwoLevelStep(V scale, const ScalePlan<ScalarOf<V>>& plan) {
+  const ScalarOf<V> outer = NanIfBad(*plan.tensor_scale.data, plan.tensor_scale);
+  const V inner = IntoScaleFormat(scale / outer, plan);
+  const V both = Min(outer * inner, Splat<V>(IeeeOf<V>::kMax));
+  return {(1 / outer) / inner, both, Splat<V>(0)};
+}
+
+// load(array) gives this group's element of an array of W or of Key<W>. The keys count only if
+// plan.computed, and `low_key` only if the statistic is two-sided.
+template <typename V, typename Load>
+FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_key,
+                            KeysOf<V> low_key, Load load) {
+  using F = IeeeOf<V>;
+  const V zero = Splat<V>(0);
+  Step<V> step = {zero, zero, zero};
+  if (plan.method == ScaleMethod::kNone) return step;
+
+  const V below = plan.statistic.two_sided ? MagnitudeOfKey<V>(low_key, plan.statistic) : zero;
+  const V above = plan.range.data != nullptr ? NanIfBad<V>(load(plan.range.data), plan.range)
+                                             : MagnitudeOfKey<V>(high_key, plan.statistic);
+  const bool two_levels = plan.tensor_scale.data != nullptr;
+  if (plan.scale.data != nullptr) {
+    step.backward = NanIfBad<V>(load(plan.scale.data), plan.scale);
+    if (plan.zero_point.data != nullptr) {
+      const V zero_point = NanIfBad<V>(load(plan.zero_point.data), plan.zero_point);
+      step.backward = NanUnless(!IsNan(zero_point), step.backward);
+      step.zero_point = IsNan(zero_point) ? zero : zero_point;
+    }
+  } else if (plan.method == ScaleMethod::kPaddle) {
+    step.backward = above;
+  } else if (plan.method == ScaleMethod::kRatio) {
+    step.backward = two_levels ? above / plan.high : IntoScaleFormat(above / plan.high, plan);
+  } else if (plan.method == ScaleMethod::kPowerOfTwo) {
+    const V scale = PowerOfTwoScale(above, plan);
+    step.backward = NanUnless(above <= F::kMax, NanUnless(below <= F::kMax, scale));
+  } else if (plan.method == ScaleMethod::kCover) {
+    CoverRange(below, above, plan, step);
+  } else {
+    NudgeRange(below, above, plan, step);
+  }
+  if (plan.nan_keys != nullptr) step.backward = NanIfSeen(step.backward, load(plan.nan_keys));
+
+  if (plan.method == ScaleMethod::kPaddle) return PaddleStep(step.backward, plan);
+  if (two_levels) step = TwoLevelStep(step.backward, plan);
+  if (!plan.inverts_in_two_steps) step.forward = plan.inverts ? 1 / step.backward : step.backward;
+  return step;
+}
+
+// One group's step, for backends whose lane is a scalar.
+template <typename W>
+FQ_INLINE Step<W> SolveGroup(const ScalePlan<W>& plan, int64_t group, Key<W> high_key,
+                             Key<W> low_key) {
+  return SolveStep<W>(plan, high_key, low_key, [group](const auto* array) { return array[group]; });
+}
+
+template <typename W>
+FQ_INLINE void ReportGroup(const ScalePlan<W>& plan, int64_t group, const Step<W>& step) {
+  if (plan.used_scale != nullptr) plan.used_scale[group] = step.backward;
+  if (plan.used_zero_point != nullptr) plan.used_zero_point[group] = step.zero_point;
+}
+
+}  // namespace fakequant::FAKEQUANT_BACKEND

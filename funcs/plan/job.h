@@ -1,0 +1,160 @@
+#pragma once
+
+// What a traversal is asked to do, as plain data. The host fills it in (funcs/plan/plan.h), and
+// every backend reads it through the same formulas. W is the arithmetic's type, float or double.
+//
+// These types are shared by code for several instruction sets, so they have no member functions.
+
+#include <cstdint>
+
+#include "fakequant/detail/grid.h"
+#include "fakequant/functors.h"
+
+namespace fakequant::internal {
+
+// Every granularity is a grid of tiles over x viewed as (batches, rows, cols). Each tile is one
+// group with one scale; tiles at the edges may be short. Groups are numbered in row-major order.
+//   per tensor:   1 x 1 x n,                      tiles of 1 x n
+//   per channel:  1 x outer x (channels * inner), tiles of outer x inner
+//   inner blocks: outer x length x inner,         tiles of block x 1
+// Where a tile is contiguous and all are whole, batches = rows = 1.
+struct Tiling {
+  int64_t batches, rows, cols;
+  int64_t tile_rows, tile_cols;
+  // Tiles down one batch, and across one row.
+  int64_t bands, columns;
+  // batches * bands * columns, and batches * rows * cols.
+  int64_t groups, size;
+};
+
+// What a reduction looks for.
+struct Statistic {
+  // The largest value and the most negative one, in place of the largest magnitude.
+  bool two_sided;
+  // NaN and inf win the maximum, in place of being left out.
+  bool sees_non_finite;
+};
+
+// How levels are stored as codes.
+template <typename W>
+struct Coding {
+  int bytes;
+  // For a float format its sign bit; for a signed integer, that of the storage.
+  Word<W> sign;
+  Word<W> first_normal, largest, infinity, nan;
+  bool has_nan;
+  // The difference between W's exponent bias and the format's, at the code's exponent field.
+  Word<W> rebias;
+  // 1 if the format's smallest step is half of W's, else 0.
+  int finer;
+};
+
+enum class Scaling { kNone, kDivide, kMultiply };
+
+enum class Output {
+  kLevel,        // The rounded value, less the zero point.
+  kValue,        // level * scale
+  kPaddleValue,  // (level * range) / max_level
+  kCode,
+  kGradient,
+};
+
+enum class Rounder {
+  kNone,  // The input already holds levels.
+  kEvenInteger,
+  kAwayInteger,  // Paddle's round_type 1, which first clips x to the range.
+  kEvenFloat,
+  kEvenNarrowFloat,  // The same result in fewer steps, for the formats that allow it.
+  kThreshold,
+  kStochastic,
+};
+
+enum class Bounds {
+  kSaturate,
+  kShifted,   // By the zero point.
+  kOverflow,  // As IEEE 754.
+};
+
+// The branches that a job takes, from an element of x to an element of the output.
+struct Path {
+  Scaling scaling;
+  Rounder rounder;
+  Bounds bounds;
+  Output output;
+  // False only if every scale is known to keep every value within the output's dtype.
+  bool may_overflow;
+};
+
+template <typename W>
+struct Recipe {
+  Path path;
+  Grid<W> grid;
+  // For Bounds::kOverflow: what a finite value beyond each bound becomes, and 1 or NaN for an
+  // infinite one to be multiplied by.
+  W above, below, infinite;
+  W max_level;
+  // The largest finite value of the output's dtype.
+  W limit;
+  bool keeps_non_finite;
+  Coding<W> coding;
+};
+
+// An array of the caller's, and the values that it may hold.
+template <typename W>
+struct Given {
+  const W* data;
+  W least, most;
+  bool whole;
+};
+
+enum class ScaleMethod { kNone, kPaddle, kRatio, kCover, kNudge, kPowerOfTwo };
+
+// How each group gets its scale.
+template <typename W>
+struct ScalePlan {
+  ScaleMethod method;
+  // True if the traversal must reduce x, by `statistic`.
+  bool computed;
+  Statistic statistic;
+  // One value for each group, or absent.
+  Given<W> scale, range, zero_point;
+  // One value, or absent.
+  Given<W> tensor_scale, second_range;
+  // If present, a group whose key is that of a NaN gets a NaN scale.
+  const Key<W>* nan_keys;
+
+  // The limits of the format.
+  W low, high;
+  // A computed scale is rounded to `grid` if `narrow`, and always clamped to its limits.
+  bool narrow;
+  Grid<W> grid;
+  // The exponent is that of (a's bits + carry), less `max_exponent`, or else that of a / high.
+  Word<W> carry;
+  int max_exponent;
+  bool from_ratio;
+
+  // What Step::forward is: 1 / scale, or (1 / tensor_scale) / block scale, or else the scale.
+  bool inverts, inverts_in_two_steps;
+
+  // The largest scale with which no value can overflow.
+  W safe_scale;
+
+  // Where to report each group's scale (its range, for kPaddle) and zero point, or null.
+  W* used_scale;
+  W* used_zero_point;
+};
+
+// `x`, `out_grad` and `out` hold the traversal's element type, unless they hold codes.
+template <typename W>
+struct Job {
+  const void* x;
+  bool reads_codes;
+  const void* out_grad;
+  void* out;
+  Tiling tiling;
+  Recipe<W> recipe;
+  ScalePlan<W> plan;
+  Randomness random;
+};
+
+}  // namespace fakequant::internal

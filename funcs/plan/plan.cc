@@ -1,0 +1,345 @@
+#include "funcs/plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/checks.h"
+#include "funcs/math/scales.h"
+#include "funcs/plan/tiling.h"
+
+namespace fakequant::internal {
+namespace {
+
+using host::Ieee;
+
+template <typename W>
+Given<W> Allow(const char* name, const OptionalView<const W>& view, const Shape& shape, W least,
+               W most = Ieee<W>::kMax) {
+  if (view) CheckShape(name, view->shape, shape);
+  return {view ? view->data : nullptr, least, most, false};
+}
+
+template <typename W>
+Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype,
+               const Randomness& random = {}) {
+  if (random.bits < 1 || random.bits > 23) {
+    Fail("random_bits must be from 1 to 23, got ", random.bits);
+  }
+  Job<W> job{};
+  job.tiling = tiling;
+  job.random = random;
+  job.recipe.path.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
+                            : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
+                            : grid.integer                            ? Rounder::kEvenInteger
+                            : grid.narrow                             ? Rounder::kEvenNarrowFloat
+                                                                      : Rounder::kEvenFloat;
+  job.recipe.path.may_overflow = true;
+  job.recipe.grid = grid;
+  job.recipe.grid.random_bits = random.bits;
+  job.recipe.limit = static_cast<W>(dtype.max);
+  job.plan.low = grid.low;
+  job.plan.high = grid.high;
+  // No level is farther from 0 than the format is wide, whatever the zero point.
+  job.plan.safe_scale = static_cast<W>(dtype.max / 2 / std::max(1.0, double{grid.high} - grid.low));
+  return job;
+}
+
+template <typename W>
+void UsePaddleArithmetic(Job<W>& job) {
+  job.plan.method = ScaleMethod::kPaddle;
+  job.recipe.path.scaling = Scaling::kMultiply;
+  job.recipe.path.output = Output::kPaddleValue;
+  job.recipe.max_level = job.plan.high;
+  // A value is about as large as its range, but is first multiplied by its level.
+  job.plan.safe_scale = std::min(job.recipe.limit / 4, Ieee<W>::kMax / (2 * kLargestPaddleLevel));
+  if (job.recipe.grid.integer) job.recipe.grid.zero = -W{0};
+}
+
+// IEEE 754's overflow: infinity, unless the mode rounds toward zero on that side.
+template <typename W>
+void AllowOverflow(const Format& format, Recipe<W>& recipe) {
+  const Rounding rounding = recipe.grid.rounding;
+  const bool truncates = rounding == Rounding::kTowardZero;
+  recipe.path.bounds = Bounds::kOverflow;
+  recipe.infinite = format.specials() == Specials::kIeee ? 1 : Ieee<W>::kNan;
+  const W overflow = recipe.infinite * Ieee<W>::kInfinity;
+  recipe.above = truncates || rounding == Rounding::kDown ? recipe.grid.high : overflow;
+  recipe.below = truncates || rounding == Rounding::kUp ? recipe.grid.low : -overflow;
+}
+
+template <typename W>
+void SetScaleFormat(ScaleFormat scale_format, Rounding rounding, ScalePlan<W>& plan) {
+  const auto narrow = [&](const Format& format, W least) {
+    plan.narrow = true;
+    plan.grid = MakeGrid<W>(format, rounding);
+    plan.grid.low = least;
+  };
+  switch (scale_format) {
+    case ScaleFormat::kFloat32:
+      plan.grid.low = Ieee<W>::kLeastNormal;
+      plan.grid.high = Ieee<W>::kMax;
+      return;
+    case ScaleFormat::kBfloat16:
+      return narrow(Format::Float(8, 7), 0x1p-126F);
+    case ScaleFormat::kFloat16:
+      return narrow(Format::Float(5, 10), 0x1p-24F);
+    case ScaleFormat::kE8m0:
+      return narrow(Format::E8m0(), 0x1p-127F);
+    case ScaleFormat::kE4m3:
+      return narrow(Format::Float(4, 3, 7, Specials::kFn), 0x1p-6F);
+  }
+}
+
+template <typename W>
+void SetPowerRule(ScaleRule rule, const Format& format, ScalePlan<W>& plan) {
+  plan.method = ScaleMethod::kPowerOfTwo;
+  plan.statistic.sees_non_finite = true;
+  plan.from_ratio = rule == ScaleRule::kRceil;
+  plan.max_exponent = plan.from_ratio ? 0 : std::ilogb(plan.high);
+  // An integer's top binade has one bit fewer after its leading 1.
+  const int fraction_bits = format.mantissa_bits() - (format.is_integer() ? 1 : 0);
+  plan.carry = rule == ScaleRule::kFloor  ? 0
+               : rule == ScaleRule::kEven ? Ieee<W>::kUnit >> (fraction_bits + 1)
+                                          : Ieee<W>::kUnit - 1;
+}
+
+template <typename W>
+void CheckWhichAreGiven(const Scheme& scheme, const Scales<const W>& given) {
+  const auto refuse = [&](bool condition, const char* message) {
+    if (condition) Fail(message, " (the scheme is '", scheme.ToString(), "')");
+  };
+  refuse(given.scale && given.range, "give scale or range, not both");
+  refuse(given.scale && scheme.arithmetic == Arithmetic::kPaddle,
+         "arithmetic 'paddle' takes range, not scale");
+  refuse(given.range && !scheme.symmetric,
+         "range is for symmetric schemes; give scale and zero_point");
+  refuse(given.zero_point && scheme.symmetric, "zero_point needs a scheme with symmetric=false");
+  refuse(!scheme.symmetric && given.scale.has_value() != given.zero_point.has_value(),
+         "an asymmetric scheme takes scale and zero_point together, or neither");
+  refuse(given.tensor_scale && scheme.scale_format != ScaleFormat::kE4m3,
+         "tensor_scale needs a scheme with scale_format=float8_e4m3fn, such as nvfp4");
+}
+
+template <typename W>
+void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& job) {
+  ScalePlan<W>& plan = job.plan;
+  if (scheme.arithmetic == Arithmetic::kPaddle) return UsePaddleArithmetic(job);
+  const bool two_levels =
+      scheme.scale_format == ScaleFormat::kE4m3 && (given.tensor_scale || !given.scale);
+  plan.inverts_in_two_steps = two_levels && !scheme.arithmetic;
+  // Multiplying by the inverse of a power of two gives the quotient's bits, and sooner.
+  plan.inverts = scheme.arithmetic == Arithmetic::kReciprocal ||
+                 (plan.method == ScaleMethod::kPowerOfTwo && !given.scale);
+  job.recipe.path.scaling =
+      plan.inverts || plan.inverts_in_two_steps ? Scaling::kMultiply : Scaling::kDivide;
+  job.recipe.path.output = Output::kValue;
+}
+
+template <typename W>
+W* Require(const char* name, const OptionalView<W>& view, const Shape& shape,
+           const Scheme& scheme) {
+  if (!view) Fail("scheme '", scheme.ToString(), "' needs ", name);
+  CheckShape(name, view->shape, shape);
+  return view->data;
+}
+
+// The scale or the range, whichever the scheme's arithmetic multiplies a code by.
+template <typename W>
+W* RequireScale(const Scales<W>& scales, const Shape& shape, const Scheme& scheme) {
+  return scheme.arithmetic == Arithmetic::kPaddle ? Require("range", scales.range, shape, scheme)
+                                                  : Require("scale", scales.scale, shape, scheme);
+}
+
+template <typename W>
+void CheckEach(const char* name, const Given<W>& given, int64_t count, bool allow_nan = false) {
+  for (int64_t i = 0; given.data != nullptr && i < count; ++i) {
+    const W value = given.data[i];
+    if (!std::isnan(host::NanIfBad(value, given)) || (allow_nan && std::isnan(value))) continue;
+    const std::string rule =
+        given.whole ? Concat("a whole number from ", given.least, " to ", given.most)
+        : given.least == Ieee<W>::kLeast ? "finite and positive"
+                                         : Concat("finite and at least ", given.least);
+    Fail(name, " must be ", rule, ", got ", value, count > 1 ? Concat(" at index ", i) : "");
+  }
+}
+
+}  // namespace
+
+Shape RangeShape(const Shape& shape, std::optional<int> axis) {
+  return axis ? Shape{shape[ResolveAxis(*axis, shape)]} : Shape{};
+}
+
+template <typename W>
+Job<W> Planner<W>::Cast(const Operand& x, const Format& format, const CastOptions& options) {
+  CheckHoldsValues(format);
+  Job<W> job = BaseJob(TileChannels(x.shape, std::nullopt),
+                       MakeGrid<W>(format, options.rounding, x.dtype), x.dtype, options.random);
+  if (!options.saturate && format.has_nan()) AllowOverflow(format, job.recipe);
+  return job;
+}
+
+template <typename W>
+Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
+                                const QuantizeOptions<W>& options) {
+  scheme.Check();
+  const Scales<const W>& given = options.given;
+  CheckWhichAreGiven(scheme, given);
+  Job<W> job = BaseJob(TileScheme(x.shape, scheme), MakeGrid<W>(scheme.format, scheme.rounding),
+                       x.dtype, options.random);
+  if (!scheme.symmetric) job.recipe.path.bounds = Bounds::kShifted;
+  job.recipe.keeps_non_finite = options.keep_non_finite;
+
+  ScalePlan<W>& plan = job.plan;
+  const Shape shape = scheme.ScaleShape(x.shape);
+  const bool reciprocal = scheme.arithmetic == Arithmetic::kReciprocal;
+  plan.scale =
+      Allow("scale", given.scale, shape, reciprocal ? Ieee<W>::kLeastNormal : Ieee<W>::kLeast);
+  plan.range = Allow("range", given.range, shape, W{0});
+  plan.zero_point = Allow("zero_point", given.zero_point, shape, plan.low, plan.high);
+  plan.zero_point.whole = true;
+  // From 2^-120 up, neither the step nor its inverse overflows.
+  plan.tensor_scale = Allow("tensor_scale", given.tensor_scale, {}, W{0x1p-120F});
+  plan.computed = !given.scale && !given.range;
+  plan.statistic.two_sided = plan.computed && !(scheme.symmetric && scheme.format.is_signed());
+
+  const std::optional<ScaleRule> rule = scheme.EffectiveRule();
+  SetScaleFormat(scheme.scale_format,
+                 rule == ScaleRule::kCover ? Rounding::kUp : Rounding::kNearestEven, plan);
+  plan.method = rule == ScaleRule::kCover   ? ScaleMethod::kCover
+                : rule == ScaleRule::kNudge ? ScaleMethod::kNudge
+                                            : ScaleMethod::kRatio;
+  if (rule && scheme.symmetric) SetPowerRule(*rule, scheme.format, plan);
+  SetArithmetic(scheme, given, job);
+  return job;
+}
+
+template <typename W>
+Job<W> Planner<W>::Quantize(const Operand& x, const Scheme& scheme,
+                            const QuantizeOptions<W>& options, const Scales<W>& used) {
+  if (options.keep_non_finite) Fail("keep_non_finite is for values; codes cannot keep them");
+  Job<W> job = FakeQuantize(x, scheme, options);
+  job.recipe.path.output = Output::kCode;
+  job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
+  const Shape shape = scheme.ScaleShape(x.shape);
+  job.plan.used_scale = RequireScale(used, shape, scheme);
+  if (!scheme.symmetric) {
+    job.plan.used_zero_point = Require("zero_point", used.zero_point, shape, scheme);
+  }
+  if (used.tensor_scale) CheckShape("tensor_scale", used.tensor_scale->shape, {});
+  return job;
+}
+
+template <typename W>
+Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
+                              const Scales<const W>& scales) {
+  RequireScale(scales, scheme.ScaleShape(out.shape), scheme);
+  // The scale is the whole step, so the tensor's scale is already in it.
+  Job<W> job = FakeQuantize(out, scheme, {{scales.scale, scales.range, scales.zero_point, {}}, {}});
+  job.reads_codes = true;
+  job.recipe.path.rounder = Rounder::kNone;
+  job.recipe.path.scaling = Scaling::kNone;
+  job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
+  job.plan.scale.least = Ieee<W>::kLeast;
+  return job;
+}
+
+template <typename W>
+Sums<W> Planner<W>::Gradients(const Shape& x, const Scheme& scheme, const Scales<const W>& given,
+                              const Scales<W>& gradients) {
+  if (!given.scale && !given.range) Fail("a learned gradient needs a given scale or range");
+  if (gradients.tensor_scale) Fail("tensor_scale has no gradient");
+  if ((gradients.scale && !given.scale) || (gradients.range && !given.range) ||
+      (gradients.zero_point && !given.zero_point)) {
+    Fail("only a scale, range or zero_point that is given has a gradient");
+  }
+  const Shape shape = scheme.ScaleShape(x);
+  return {given.scale ? Require("the gradient of scale", gradients.scale, shape, scheme)
+                      : Require("the gradient of range", gradients.range, shape, scheme),
+          gradients.zero_point
+              ? Require("the gradient of zero_point", gradients.zero_point, shape, scheme)
+              : nullptr};
+}
+
+template <typename W>
+Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
+                          const AbsMaxQuantOptions& options) {
+  const Format& format = options.levels.format;
+  const int round_type = options.levels.round_type;
+  const std::optional<int> qmax = options.levels.qmax;
+  CheckHoldsValues(format);
+  CheckFitsPaddle(format);
+  if (round_type != 0 && round_type != 1) Fail("round_type must be 0 or 1, got ", round_type);
+  Grid<W> grid = MakeGrid<W>(format, Rounding::kNearestEven);
+  if (grid.low > 0) Fail("format ", format.name(), " has no code for 0");
+  if (qmax) {
+    if (!format.is_integer()) Fail("qmax needs an integer format, got ", format.name());
+    if (*qmax < 1 || *qmax > kLargestPaddleLevel) {
+      Fail("qmax must be from 1 to ", kLargestPaddleLevel, ", got ", *qmax);
+    }
+    grid.high = static_cast<W>(*qmax);
+    grid.low = -grid.high - 1;
+  }
+  if (const std::optional<int> qmin = options.levels.qmin) {
+    if (!qmax) Fail("qmin needs a qmax");
+    if (*qmin > 0 || *qmin < -kLargestPaddleLevel - 1) {
+      Fail("qmin must be from ", -kLargestPaddleLevel - 1, " to 0, got ", *qmin);
+    }
+    grid.low = static_cast<W>(*qmin);
+  }
+  if (!options.dequantize) {
+    const auto finest_at = [&](double level) {
+      return format.is_integer() ? 1 : SpacingAt(level, PrecisionOf(format));
+    };
+    const W widest = std::max(grid.high, -grid.low - 1);
+    const bool held = widest <= x.dtype.max && SpacingAt(widest, x.dtype) <= finest_at(widest) &&
+                      SpacingAt(0, x.dtype) <= finest_at(0);
+    if (!held) {
+      Fail("x is ", x.dtype.name, ", which cannot hold every level of ",
+           qmax ? Concat("qmin ", grid.low, " to qmax ", *qmax) : "format " + format.name(),
+           "; use a smaller bit_length or format, or a wider x");
+    }
+  }
+  Job<W> job = BaseJob(TileChannels(x.shape, options.axis), grid, x.dtype);
+  UsePaddleArithmetic(job);
+  if (round_type == 1 && format.is_integer()) job.recipe.path.rounder = Rounder::kAwayInteger;
+  if (!options.dequantize) job.recipe.path.output = Output::kLevel;
+  job.plan.range = Allow("scale", range, RangeShape(x.shape, options.axis), W{0});
+  job.plan.computed = !range;
+  return job;
+}
+
+template <typename W>
+Job<W> Planner<W>::DequantizeLevels(const Operand& x, const LevelRanges<W>& ranges) {
+  if (!(ranges.max_range >= Ieee<W>::kLeast && ranges.max_range <= Ieee<W>::kMax)) {
+    Fail("max_range must be finite and positive, got ", ranges.max_range);
+  }
+  Job<W> job = Levels(x, ranges.range, {{Format::Int(8), 0, {}}, ranges.axis, true});
+  job.recipe.path.rounder = Rounder::kNone;
+  job.recipe.max_level = static_cast<W>(ranges.max_range);
+  job.recipe.path.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
+  job.plan.second_range = Allow("the second scale", ranges.second_range, {}, W{0});
+  return job;
+}
+
+template <typename W>
+void Planner<W>::CheckValues(const Job<W>& job, bool allow_nan_scale) {
+  const ScalePlan<W>& plan = job.plan;
+  const int64_t groups = job.tiling.groups;
+  CheckEach("scale", plan.scale, groups, allow_nan_scale);
+  // Paddle's operators call the range a scale.
+  CheckEach(plan.method == ScaleMethod::kPaddle ? "the range (Paddle's scale)" : "range",
+            plan.range, groups);
+  CheckEach("zero_point", plan.zero_point, groups);
+  CheckEach("tensor_scale", plan.tensor_scale, 1);
+  CheckEach("the second scale", plan.second_range, 1);
+  for (int64_t i = 0; plan.nan_keys != nullptr && i < groups; ++i) {
+    if (std::isnan(host::NanIfSeen(W{0}, plan.nan_keys[i]))) {
+      Fail("x holds NaN, and the format has no code for it");
+    }
+  }
+}
+
+template struct Planner<float>;
+template struct Planner<double>;
+
+}  // namespace fakequant::internal
