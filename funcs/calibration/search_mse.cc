@@ -122,7 +122,7 @@ MseSearch::MseSearch(const Scheme& scheme, const Binning& binning, double most)
     : scheme_(scheme), most_(most) {
   scheme_.axis.reset();
   const Job<double> job = Planner<double>::FakeQuantize({{}, kPrecision<double>}, scheme_, {});
-  plan_ = job.plan;
+  plan_ = job.scales;
   const Format& format = scheme.format;
   const int dropped = std::max(0, format.is_integer() ? format.bits() - kMostIntegerBits
                                                       : format.mantissa_bits() - kMostMantissaBits);
@@ -130,8 +130,8 @@ MseSearch::MseSearch(const Scheme& scheme, const Binning& binning, double most)
   const double steps = format.max() - format.min();
   levels_[0] = Levels(format, scheme.symmetric ? format.max() : steps, dropped);
   levels_[1] = Levels(format, scheme.symmetric ? -format.min() : steps, dropped);
-  thresholds_[0] = Thresholds(scheme.rounding, job.recipe.grid.positive_threshold);
-  thresholds_[1] = Thresholds(scheme.rounding, job.recipe.grid.negative_threshold);
+  thresholds_[0] = Thresholds(scheme.rounding, job.element.grid.positive_threshold);
+  thresholds_[1] = Thresholds(scheme.rounding, job.element.grid.negative_threshold);
   for (int bin = 0; bin <= binning.bins; ++bin) edges_.push_back(LowerEdge(bin, binning));
 }
 

@@ -74,8 +74,8 @@ struct ColumnSteps {
   const Tables<W>& tables;
 
   FQ_INLINE Step<Packet<W>> operator()(int64_t col) const {
-    return {LoadPacket(tables.forward + col, kLanes<W>),
-            LoadPacket(tables.backward + col, kLanes<W>),
+    return {LoadPacket(tables.to_level + col, kLanes<W>),
+            LoadPacket(tables.to_value + col, kLanes<W>),
             LoadPacket(tables.zero_point + col, kLanes<W>)};
   }
 };
@@ -95,7 +95,7 @@ struct RunSteps {
   FQ_INLINE Step<Packet<W>> operator()(int64_t col) const {
     using V = Packet<W>;
     const int64_t group = first + (col >> shift);
-    return {Splat<V>(tables.forward[group]), Splat<V>(tables.backward[group]),
+    return {Splat<V>(tables.to_level[group]), Splat<V>(tables.to_value[group]),
             Splat<V>(tables.zero_point[group])};
   }
 };

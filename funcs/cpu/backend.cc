@@ -60,29 +60,30 @@ void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statist
 
 // What funcs/cpu/subnormals.h takes for granted. Directed rounding tells a subnormal from 0.
 template <typename T, typename W>
-bool MayAvoidSubnormals(const Recipe<W>& recipe) {
-  const Rounder rounder = recipe.path.rounder;
+bool MayAvoidSubnormals(const ElementPlan<W>& element) {
+  const Rounder rounder = element.branches.rounder;
   return kHasSlowSubnormals<T> && rounder != Rounder::kNone && rounder != Rounder::kThreshold &&
-         FinestStep(recipe.grid) >= 0x1p-30F && recipe.grid.high >= 1 &&
-         recipe.grid.high <= 0x1p32F;
+         FinestStep(element.grid) >= 0x1p-30F && element.grid.high >= 1 &&
+         element.grid.high <= 0x1p32F;
 }
 
 template <typename T, typename W = ScaleType<T>>
 void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   const PanelKernels<T> kernels = KernelsFor<T>(context);
-  const ScalePlan<W>& plan = job.plan;
+  const ScalePlan<W>& plan = job.scales;
   const auto* const x = static_cast<const T*>(job.x);
   const Schedule schedule(job.tiling, /*fuse=*/plan.computed);
   const bool fused = plan.computed && schedule.holds_whole_groups();
   const bool two_passes = plan.computed && !fused;
-  const bool avoids_subnormals = MayAvoidSubnormals<T>(job.recipe);
+  const bool avoids_subnormals = MayAvoidSubnormals<T>(job.element);
 
   std::vector<Key<W>> keys(two_passes ? 2 * job.tiling.groups : 0);
   Key<W>* const high = keys.data();
   Key<W>* const low = high + keys.size() / 2;
   if (two_passes) Reduce<T>(context, x, job.tiling, plan.statistic, high, low);
 
-  const T* const out = job.recipe.path.output == Output::kCode ? x : static_cast<const T*>(job.out);
+  const T* const out =
+      job.element.branches.output == Output::kCode ? x : static_cast<const T*>(job.out);
   schedule.ForEachPanel(/*backward=*/two_passes, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
     if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);

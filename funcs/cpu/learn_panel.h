@@ -24,8 +24,8 @@ struct LaneMap {
 constexpr int kEachColumn = __builtin_ctzll(kSumLanes);
 constexpr int kEachChunk = __builtin_ctzll(kSumLanes * kLinesAlong);
 
-template <typename T, int N, typename AnyPath, typename Steps>
-FQ_INLINE void LearnPackets(const AnyPath& path, const LearnedJob<ScaleType<T>>& learned,
+template <typename T, int N, typename AnyBranches, typename Steps>
+FQ_INLINE void LearnPackets(const AnyBranches& branches, const LearnedJob<ScaleType<T>>& learned,
                             const Span& span, int64_t col, int count, const Steps& steps,
                             const LaneMap& map, LaneTables<ScaleType<T>>& lanes) {
   using W = ScaleType<T>;
@@ -48,8 +48,8 @@ FQ_INLINE void LearnPackets(const AnyPath& path, const LearnedJob<ScaleType<T>>&
       StoreVector(sums + i * kSize, LoadPacket(sums + i * kSize, kSize) + term, kSize);
     };
   };
-  LearnAlong(path, learned, access, StepsFrom<Steps>{steps, col}, x, gradients, adder(lanes.scale),
-             adder(lanes.zero_point));
+  LearnAlong(branches, learned, access, StepsFrom<Steps>{steps, col}, x, gradients,
+             adder(lanes.scale), adder(lanes.zero_point));
   access.Store(job.out, gradients);
 }
 
@@ -61,11 +61,11 @@ __attribute__((noinline)) void LearnAnySpan(const LearnedJob<ScaleType<T>>& __re
   constexpr int64_t kSize = kLanes<ScaleType<T>>;
   for (int64_t col = span.begin; col < span.end; col += kSize) {
     const auto count = static_cast<int>(span.end - col < kSize ? span.end - col : kSize);
-    LearnPackets<T, 1>(learned.job.recipe.path, learned, span, col, count, steps, map, lanes);
+    LearnPackets<T, 1>(learned.job.element.branches, learned, span, col, count, steps, map, lanes);
   }
 }
 
-// A job that takes this path: see MapHotSpan.
+// A job that takes these branches: see MapHotSpan.
 template <typename T, typename Steps, typename Fixed>
 void LearnHotSpan(const LearnedJob<ScaleType<T>>& __restrict learned, const Span& whole,
                   const Steps& source, const LaneMap& lane_map,
@@ -105,8 +105,8 @@ class PanelLearner {
                LaneTables<W>& lanes)
       : learned_(learned), order_(learned.order), panel_(panel), tables_(tables), lanes_(lanes) {
     if constexpr (!std::is_same_v<T, double>) {
-      VisitLearnedPath(learned.job.recipe.path,
-                       [&](auto fixed) { learn_ = LearnHotSpan<T, Steps, decltype(fixed)>; });
+      VisitLearnedBranches(learned.job.element.branches,
+                           [&](auto fixed) { learn_ = LearnHotSpan<T, Steps, decltype(fixed)>; });
     }
   }
 

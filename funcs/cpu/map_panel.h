@@ -5,7 +5,7 @@
 #include "funcs/cpu/access.h"
 #include "funcs/cpu/columns.h"
 #include "funcs/cpu/draws.h"
-#include "funcs/cpu/hot_paths.h"
+#include "funcs/cpu/hot_branches.h"
 #include "funcs/cpu/prefetch.h"
 #include "funcs/math/transform.h"
 
@@ -41,36 +41,38 @@ FQ_INLINE void WithDraws(const Job<W>& job, Span span, const Visit& visit) {
   }
 }
 
-template <typename T, typename AnyPath>
-FQ_INLINE bool Lifts(const AnyPath& path, Subnormals subnormals) {
-  // The tests of the path take the code out of the loops that cannot need it.
-  return kHasSlowSubnormals<T> && path.scaling != Scaling::kNone &&
-         path.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
+template <typename T, typename AnyBranches>
+FQ_INLINE bool Lifts(const AnyBranches& branches, Subnormals subnormals) {
+  // The tests of the branches take the code out of the loops that cannot need it.
+  return kHasSlowSubnormals<T> && branches.scaling != Scaling::kNone &&
+         branches.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
 }
 
 // `count` elements of each of N packets, from column `col` on.
-template <typename T, int N, bool kFull, typename AnyPath, typename Steps>
-FQ_INLINE void MapPackets(const AnyPath& path, const Job<ScaleType<T>>& job, const Span& span,
-                          int64_t col, int count, const Steps& steps, Subnormals subnormals) {
+template <typename T, int N, bool kFull, typename AnyBranches, typename Steps>
+FQ_INLINE void MapPackets(const AnyBranches& branches, const Job<ScaleType<T>>& job,
+                          const Span& span, int64_t col, int count, const Steps& steps,
+                          Subnormals subnormals) {
   const PacketAccess<T, N> access = {
       span.start + col, count, span.draws + (col - span.begin),
-      path.output == Output::kValue && subnormals == Subnormals::kLiftedAndLowered};
+      branches.output == Output::kValue && subnormals == Subnormals::kLiftedAndLowered};
   Packet<ScaleType<T>> values[N];
-  Read<std::is_same_v<AnyPath, Path>>(job, access, values);
-  if (__builtin_expect(Lifts<T>(path, subnormals), 0)) FQ_EACH(i, N) values[i] = Lift(values[i]);
-  TransformAlong<kFull>(path, job, access, StepsFrom<Steps>{steps, col}, values);
+  Read<std::is_same_v<AnyBranches, Branches>>(job, access, values);
+  if (__builtin_expect(Lifts<T>(branches, subnormals), 0))
+    FQ_EACH(i, N) values[i] = Lift(values[i]);
+  TransformAlong<kFull>(branches, job, access, StepsFrom<Steps>{steps, col}, values);
 }
 
 // From column `col` on, a packet at a time.
-template <typename T, bool kFull, typename AnyPath, typename Steps>
-FQ_INLINE void MapRest(const AnyPath& path, const Job<ScaleType<T>>& job, const Span& span,
+template <typename T, bool kFull, typename AnyBranches, typename Steps>
+FQ_INLINE void MapRest(const AnyBranches& branches, const Job<ScaleType<T>>& job, const Span& span,
                        int64_t col, const Steps& steps, Subnormals subnormals) {
   constexpr int64_t kSize = kLanes<ScaleType<T>>;
-  const bool has_codes = kFull && (job.reads_codes || path.output == Output::kCode);
+  const bool has_codes = kFull && (job.reads_codes || branches.output == Output::kCode);
   for (; col < span.end; col += kSize) {
     if (!has_codes) PrefetchFor<T, 1>(span, col);
     const auto count = static_cast<int>(span.end - col < kSize ? span.end - col : kSize);
-    MapPackets<T, 1, kFull>(path, job, span, col, count, steps, subnormals);
+    MapPackets<T, 1, kFull>(branches, job, span, col, count, steps, subnormals);
   }
 }
 
@@ -78,7 +80,7 @@ FQ_INLINE void MapRest(const AnyPath& path, const Job<ScaleType<T>>& job, const 
 template <typename T, typename Steps>
 void MapAnySpan(const Job<ScaleType<T>>& __restrict job, const Span& __restrict span,
                 const Steps& __restrict steps, Subnormals subnormals) {
-  MapRest<T, true>(job.recipe.path, job, span, span.begin, steps, subnormals);
+  MapRest<T, true>(job.element.branches, job, span, span.begin, steps, subnormals);
 }
 
 // One packet's chain of dependent steps is too long to keep the vector units busy. Returns the
@@ -95,7 +97,7 @@ FQ_INLINE int64_t MapPairs(const Job<ScaleType<T>>& job, const Span& span, const
   return col;
 }
 
-// A job that takes this path. With no branch in the loop, its constants stay in registers.
+// A job that takes these branches. With no test in the loop, its constants stay in registers.
 template <typename T, typename Steps, typename Fixed>
 void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, const Steps& source,
                 Subnormals subnormals) {
@@ -119,8 +121,8 @@ class SpanMapper {
     // float64 is for checking results, and does not repay the compile time.
     if constexpr (!std::is_same_v<T, double>) {
       if (job.reads_codes) return;
-      VisitHotPath(job.recipe.path, tables.may_overflow,
-                   [&](auto fixed) { map_ = MapHotSpan<T, Steps, decltype(fixed)>; });
+      VisitHotBranches(job.element.branches, tables.may_overflow,
+                       [&](auto fixed) { map_ = MapHotSpan<T, Steps, decltype(fixed)>; });
     }
   }
 

@@ -42,8 +42,8 @@ struct RunMap {
 enum class Subnormals {
   kKept,
   kFlushed,           // By the processor, as none can change a result.
-  kLifted,            // x and Step::forward are moved up by a power of two.
-  kLiftedAndLowered,  // So is Step::backward, and the output is moved down again.
+  kLifted,            // x and Step::to_level are moved up by a power of two.
+  kLiftedAndLowered,  // So is Step::to_value, and the output is moved down again.
 };
 
 // float16's subnormals are normal in float, and float64 is for checking results.
@@ -54,7 +54,7 @@ inline constexpr bool kHasSlowSubnormals = std::is_same_v<T, float> || std::is_s
 template <typename W>
 struct alignas(64) Tables {
   Key<W> high[kTableLength], low[kTableLength];
-  W forward[kTableLength], backward[kTableLength], zero_point[kTableLength];
+  W to_level[kTableLength], to_value[kTableLength], zero_point[kTableLength];
   RunMap<W> runs;
   // Whether any of these scales is above the plan's safe one.
   bool may_overflow;

@@ -17,9 +17,10 @@ void SolvePanel(const Job<W>& __restrict job, const Panel& __restrict panel, con
                 Tables<W>& tables) {
   using V = Packet<W>;
   constexpr int kSize = kLanes<W>;
-  const ScalePlan<W>& plan = job.plan;
+  const ScalePlan<W>& plan = job.scales;
   // Up to this step, every output is a zero.
-  const W void_step = job.recipe.path.rounder == Rounder::kAwayInteger ? kTinyPaddleRange<W> : 0;
+  const W void_step =
+      job.element.branches.rounder == Rounder::kAwayInteger ? kTinyPaddleRange<W> : 0;
   V least = Splat<V>(1);
   V largest = Splat<V>(0);
   for (int64_t i = 0; i < panel.groups; i += kSize) {
@@ -39,27 +40,27 @@ void SolvePanel(const Job<W>& __restrict job, const Panel& __restrict panel, con
     const auto high_keys = keys(plan.computed, high, BitCast<KeysOf<V>>(Splat<V>(1)));
     const auto low_keys = keys(plan.statistic.two_sided, low, KeysOf<V>{});
     const Step<V> step = SolveStep<V>(plan, high_keys, low_keys, load);
-    StoreVector(tables.forward + i, step.forward, kSize);
-    StoreVector(tables.backward + i, step.backward, kSize);
+    StoreVector(tables.to_level + i, step.to_level, kSize);
+    StoreVector(tables.to_value + i, step.to_value, kSize);
     StoreVector(tables.zero_point + i, step.zero_point, kSize);
-    largest = Max(largest, step.backward);
+    largest = Max(largest, step.to_value);
     // A group of zeros has the least step there is, but holds no subnormal.
     const auto widest = plan.statistic.two_sided ? MaxKey(high_keys, low_keys) : high_keys;
     const auto zero_key = static_cast<Key<W>>(KeyOffset<W>(plan.statistic));
-    const V counted = (real ? widest : KeysOf<V>{}) > zero_key ? step.backward : Splat<V>(0);
+    const V counted = (real ? widest : KeysOf<V>{}) > zero_key ? step.to_value : Splat<V>(0);
     least = counted > void_step ? Min(least, counted) : least;
     if (!panel.leads) continue;
-    if (plan.used_scale != nullptr) StoreVector(plan.used_scale + group, step.backward, count);
+    if (plan.used_scale != nullptr) StoreVector(plan.used_scale + group, step.to_value, count);
     if (plan.used_zero_point != nullptr) {
       StoreVector(plan.used_zero_point + group, step.zero_point, count);
     }
   }
   tables.may_overflow = Lane<V>::AnyAbove(largest, Splat<V>(plan.safe_scale));
   tables.subnormals = avoids_subnormals
-                          ? AvoidSubnormals(job.recipe, least, largest, panel.groups, tables)
+                          ? AvoidSubnormals(job.element, least, largest, panel.groups, tables)
                           : Subnormals::kKept;
   if (!panel.by_column) return;
-  SpreadOverColumns(panel, tables.runs, tables.forward, tables.backward);
+  SpreadOverColumns(panel, tables.runs, tables.to_level, tables.to_value);
   const bool asymmetric = plan.method == ScaleMethod::kCover || plan.method == ScaleMethod::kNudge;
   if (asymmetric) SpreadOverColumns(panel, tables.runs, tables.zero_point);
 }

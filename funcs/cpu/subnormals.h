@@ -56,25 +56,25 @@ bool RoundsOnce(const Grid<W>& grid, int64_t groups, const W* steps) {
 // Chooses for a job that MayAvoidSubnormals, and lifts the tables' steps to match. `least` is of
 // the steps that give anything but zeros, and `largest` of all.
 template <typename V, typename W = ScalarOf<V>>
-FQ_INLINE Subnormals AvoidSubnormals(const Recipe<W>& recipe, V least, V largest, int64_t groups,
-                                     Tables<W>& tables) {
+FQ_INLINE Subnormals AvoidSubnormals(const ElementPlan<W>& element, V least, V largest,
+                                     int64_t groups, Tables<W>& tables) {
   const auto any_below = [&](W bound) { return Lane<V>::AnyAbove(Splat<V>(bound), least); };
   const auto any_above = [&](W bound) { return Lane<V>::AnyAbove(largest, Splat<V>(bound)); };
   // A subnormal x is then under 2^-25 of the finest step, and no output is subnormal.
   if (!any_below(0x1p-50F)) return any_above(0x1p50F) ? Subnormals::kKept : Subnormals::kFlushed;
   // Up to there, an x that overflows when lifted saturates anyway. Paddle's clip needs x as it is.
-  const Path& path = recipe.path;
-  if (any_above(0x1p20F) || path.rounder == Rounder::kAwayInteger) return Subnormals::kKept;
+  const Branches& branches = element.branches;
+  if (any_above(0x1p20F) || branches.rounder == Rounder::kAwayInteger) return Subnormals::kKept;
 
-  const bool lowers = path.output == Output::kValue &&
-                      any_below(Ieee<W>::kLeastNormal / FinestStep(recipe.grid)) &&
-                      RoundsOnce(recipe.grid, groups, tables.backward);
+  const bool lowers = branches.output == Output::kValue &&
+                      any_below(Ieee<W>::kLeastNormal / FinestStep(element.grid)) &&
+                      RoundsOnce(element.grid, groups, tables.to_value);
   for (int64_t i = 0; i < groups; i += kLanes<W>) {
-    const V forward = LoadPacket(tables.forward + i, kLanes<W>);
-    StoreVector(tables.forward + i,
-                path.scaling == Scaling::kDivide ? Lift(forward) : Lower(forward), kLanes<W>);
+    const V to_level = LoadPacket(tables.to_level + i, kLanes<W>);
+    StoreVector(tables.to_level + i,
+                branches.scaling == Scaling::kDivide ? Lift(to_level) : Lower(to_level), kLanes<W>);
     if (!lowers) continue;
-    StoreVector(tables.backward + i, Lift(LoadPacket(tables.backward + i, kLanes<W>)), kLanes<W>);
+    StoreVector(tables.to_value + i, Lift(LoadPacket(tables.to_value + i, kLanes<W>)), kLanes<W>);
   }
   return lowers ? Subnormals::kLiftedAndLowered : Subnormals::kLifted;
 }

@@ -12,7 +12,7 @@ namespace FAKEQUANT_BACKEND {
 template <typename T, typename Context, typename W = ScaleType<T>>
 ScratchArray<W> SettleTensorScale(const Context& context, Job<W>& job, const T* x,
                                   const Scheme& scheme, W* used_tensor_scale = nullptr) {
-  ScalePlan<W>& plan = job.plan;
+  ScalePlan<W>& plan = job.scales;
   const bool given = plan.tensor_scale.data != nullptr;
   const bool computed =
       scheme.scale_format == ScaleFormat::kE4m3 && !given && plan.scale.data == nullptr;
@@ -44,7 +44,7 @@ Job<W> GradientJob(const Context& context, const TensorView<const T>& x,
   CheckShape("out_grad", out_grad.shape, x.shape);
   const int64_t bytes = x.size() * int64_t{sizeof(T)};
   CheckApart("out_grad", out_grad.data, bytes, x_grad.data, bytes);
-  job.recipe.path.output = Output::kGradient;
+  job.element.branches.output = Output::kGradient;
   job.out_grad = out_grad.data;
   Attach<T>(context, job, x, x_grad);
   return job;
@@ -99,12 +99,12 @@ void QuantizeFunctor<Context, T>::operator()(const Context& context, const Tenso
   const DefaultFloatEnvironment environment;
   auto job = Planner<W>::Quantize({x.shape, kPrecision<T>}, scheme, options, used);
   // A computed power-of-two scale is NaN for such a group anyway, and that is its encoding.
-  const bool scale_holds_nan = job.plan.computed && job.plan.statistic.sees_non_finite;
+  const bool scale_holds_nan = job.scales.computed && job.scales.statistic.sees_non_finite;
   ScratchArray<Key<W>> nan_keys;
   if (!scheme.format.has_nan() && !scale_holds_nan) {
     nan_keys = FindKeys(context, x.data, job.tiling, /*sees_non_finite=*/true);
   }
-  job.plan.nan_keys = nan_keys.data();
+  job.scales.nan_keys = nan_keys.data();
   Attach<T>(context, job, x, codes);
   RunScheme(context, job, x.data, scheme, used.tensor_scale ? used.tensor_scale->data : nullptr);
 }

@@ -47,7 +47,7 @@ void FinishSums(const Context& context, Tiling tiling, PartialSums<W> partials,
 // Sums are written while every input is still in use.
 template <typename T, typename W>
 void CheckSumsApart(const Job<W>& job, const Sums<W>& sums) {
-  const ScalePlan<W>& plan = job.plan;
+  const ScalePlan<W>& plan = job.scales;
   const int64_t elements = job.tiling.size * int64_t{sizeof(T)};
   const int64_t scales = job.tiling.groups * int64_t{sizeof(W)};
   const std::pair<const void*, int64_t> tensors[] = {{job.x, elements},
@@ -89,7 +89,7 @@ void LearnedGradientFunctor<Context, T>::operator()(
   Learn<T>(context, {job, estimator == Estimator::kClipped, order, partials.sums()});
   FinishSums(context, order.partials, std::move(partials), gradients);
   if (options.given.range) {
-    ForEach(context, groups, ScaleToRangeGradient<W>{gradients.scale, job.plan.high});
+    ForEach(context, groups, ScaleToRangeGradient<W>{gradients.scale, job.scales.high});
   }
 }
 

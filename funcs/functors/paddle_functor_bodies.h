@@ -26,7 +26,7 @@ void RunLevels(const Context& context, const TensorView<const T>& x,
                const TensorView<T>& out, W* used_range = nullptr) {
   const DefaultFloatEnvironment environment;
   Job<W> job = Planner<W>::Levels({x.shape, kPrecision<T>}, range, options);
-  job.plan.used_scale = used_range;
+  job.scales.used_scale = used_range;
   Attach<T>(context, job, x, out);
   Run<T>(context, job);
 }

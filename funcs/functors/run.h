@@ -92,7 +92,7 @@ void Attach(const Context& /*context*/, Job<ScaleType<T>>& job, const TensorView
     Fail("out must have shape ", ShapeText(x.shape), ", got shape ", ShapeText(out.shape));
   }
   const auto bytes = [&](bool codes) {
-    return job.tiling.size * (codes ? job.recipe.coding.bytes : int64_t{sizeof(T)});
+    return job.tiling.size * (codes ? job.element.coding.bytes : int64_t{sizeof(T)});
   };
   CheckApart("x", x.data, bytes(std::is_void_v<In>), out.data, bytes(std::is_void_v<Out>));
   const auto refuse_overlap = [&](const char* name, const auto& given, int64_t count) {
@@ -101,10 +101,10 @@ void Attach(const Context& /*context*/, Job<ScaleType<T>>& job, const TensorView
       Fail("out overlaps ", name, ", which would change while it is in use");
     }
   };
-  refuse_overlap("scale", job.plan.scale, job.tiling.groups);
-  refuse_overlap("range", job.plan.range, job.tiling.groups);
-  refuse_overlap("zero_point", job.plan.zero_point, job.tiling.groups);
-  refuse_overlap("tensor_scale", job.plan.tensor_scale, 1);
+  refuse_overlap("scale", job.scales.scale, job.tiling.groups);
+  refuse_overlap("range", job.scales.range, job.tiling.groups);
+  refuse_overlap("zero_point", job.scales.zero_point, job.tiling.groups);
+  refuse_overlap("tensor_scale", job.scales.tensor_scale, 1);
   if (kOnHost<Context>) Planner<ScaleType<T>>::CheckValues(job, allow_nan_scale);
   job.x = x.data;
   job.out = out.data;
@@ -114,8 +114,8 @@ template <typename T, typename Context>
 void Run(const Context& context, const Job<ScaleType<T>>& job) {
   if (job.tiling.size > 0) {
     Map<T>(context, job);
-  } else if (job.plan.used_scale != nullptr) {
-    ForEachIfAny(context, job.tiling.groups, ReportEmptyGroup<ScaleType<T>>{job.plan});
+  } else if (job.scales.used_scale != nullptr) {
+    ForEachIfAny(context, job.tiling.groups, ReportEmptyGroup<ScaleType<T>>{job.scales});
   }
 }
 

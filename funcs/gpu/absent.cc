@@ -5,6 +5,7 @@
 #include "fakequant/context.h"
 #include "fakequant/detail/lane.h"
 #include "funcs/calibration/histogram.h"
+#include "funcs/plan/job.h"
 #include "funcs/plan/sum_order.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {

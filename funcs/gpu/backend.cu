@@ -39,12 +39,12 @@ void Reduce(const Context& context, const T* x, const Tiling& tiling, Statistic 
   if (!schedule.holds_whole_groups()) {
     ForEach(context, tiling.groups, ClearKeys<W>{keys, statistic.two_sided});
   }
-  schedule.ForEachLaunch(/*backward=*/false, [&](const Layout& layout, int64_t blocks) {
-    const auto kernel = layout.route == Route::kRuns      ? ReduceKernel<T, Route::kRuns>
-                        : layout.route == Route::kColumns ? ReduceKernel<T, Route::kColumns>
-                                                          : ReduceKernel<T, Route::kScalars>;
-    Launch(context, kernel, {blocks, layout.threads, TableBytes<W>(layout)}, x, statistic, keys,
-           layout);
+  schedule.ForEachLaunch(/*backward=*/false, [&](const Partition& partition, int64_t blocks) {
+    const auto kernel = partition.route == Route::kRuns      ? ReduceKernel<T, Route::kRuns>
+                        : partition.route == Route::kColumns ? ReduceKernel<T, Route::kColumns>
+                                                             : ReduceKernel<T, Route::kScalars>;
+    Launch(context, kernel, {blocks, partition.threads, TableBytes<W>(partition)}, x, statistic,
+           keys, partition);
   });
 }
 
@@ -64,8 +64,8 @@ void Map(const Context& context, const Job<ScaleType<T>>& job) {
   const Tiling& tiling = job.tiling;
   const bool aligned = AreAligned(job.x, job.out_grad, job.out);
   const Schedule schedule(tiling, sizeof(T), aligned,
-                          job.plan.computed ? Pass::kFused : Pass::kMap);
-  const bool two_passes = job.plan.computed && !schedule.holds_whole_groups();
+                          job.scales.computed ? Pass::kFused : Pass::kMap);
+  const bool two_passes = job.scales.computed && !schedule.holds_whole_groups();
 
   Scratch scratch;
   KeyArrays<W> keys = {};
@@ -73,12 +73,13 @@ void Map(const Context& context, const Job<ScaleType<T>>& job) {
     scratch = context.Allocate(2 * tiling.groups * sizeof(Key<W>));
     keys.high = static_cast<Key<W>*>(scratch.get());
     keys.low = keys.high + tiling.groups;
-    Reduce(context, static_cast<const T*>(job.x), tiling, job.plan.statistic, keys.high, keys.low);
+    Reduce(context, static_cast<const T*>(job.x), tiling, job.scales.statistic, keys.high,
+           keys.low);
   }
   // Where a scale was given, it has often just been found by a pass over x too.
-  schedule.ForEachLaunch(/*backward=*/true, [&](const Layout& layout, int64_t blocks) {
-    Launch(context, ChooseMapKernel<T>(layout.route, NeedsFull(job)),
-           {blocks, layout.threads, TableBytes<W>(layout)}, job, keys, layout);
+  schedule.ForEachLaunch(/*backward=*/true, [&](const Partition& partition, int64_t blocks) {
+    Launch(context, ChooseMapKernel<T>(partition.route, NeedsFull(job)),
+           {blocks, partition.threads, TableBytes<W>(partition)}, job, keys, partition);
   });
 }
 
@@ -90,7 +91,7 @@ void Learn(const Context& context, const LearnedJob<ScaleType<T>>& learned) {
   const SumOrder& order = learned.order;
   const Scratch scratch = context.Allocate(tiling.groups * sizeof(Step<W>));
   auto* const steps = static_cast<Step<W>*>(scratch.get());
-  ForEach(context, tiling.groups, SolveSteps<W>{job.plan, steps});
+  ForEach(context, tiling.groups, SolveSteps<W>{job.scales, steps});
 
   constexpr int kWidth = kSlotWidth<T, Route::kRuns>;
   const bool vectors = AreAligned(job.x, job.out_grad, job.out) && tiling.cols % kWidth == 0 &&

@@ -17,13 +17,14 @@ struct KeyArrays {
 // Unless panels hold whole groups, the keys must start as zeros.
 template <typename T, Route kRoute>
 FQ_KERNEL(kMostThreads, kResidentBlocks)
-void ReduceKernel(const T* x, Statistic statistic, KeyArrays<ScaleType<T>> keys, Layout layout) {
+void ReduceKernel(const T* x, Statistic statistic, KeyArrays<ScaleType<T>> keys,
+                  Partition partition) {
   using W = ScaleType<T>;
-  const Panel<T, kRoute> panel(layout);
+  const Panel<T, kRoute> panel(partition);
   typename Panel<T, kRoute>::Packs packs;
   panel.FindKeys(x, statistic, packs);
   const auto merge = [&](Key<W>* into, Key<W> key) {
-    if (layout.whole_groups) {
+    if (partition.whole_groups) {
       *into = key;
     } else {
       AtomicMaxKey(into, key);
@@ -43,7 +44,7 @@ FQ_DEVICE void StartRound(const Job<ScaleType<T>>& job, const Panel<T, kRoute>& 
   if (!codes) panel.Load(job.x, round, packs);
   if (!codes && job.out_grad == nullptr) return;
   const auto* const later = static_cast<const char*>(codes ? job.x : job.out_grad);
-  const int64_t bytes = codes ? job.recipe.coding.bytes : int{sizeof(T)};
+  const int64_t bytes = codes ? job.element.coding.bytes : int{sizeof(T)};
   FQ_EACH(d, kSlotDepth<kRoute>) {
     const Slot slot = panel.Locate(round, d);
     if (slot.real) Prefetch(later + slot.at * bytes);
@@ -78,11 +79,11 @@ FQ_DEVICE void FinishRound(const Job<ScaleType<T>>& parameter, const Panel<T, kR
     if (!any) continue;
     if (kFull && job.reads_codes) Read<kFull>(job, access, values);
     // The last clamp is four instructions for each element, and few scales need it.
-    Path path = job.recipe.path;
-    path.may_overflow = path.rounder == Rounder::kNone;
-    FQ_EACH(i, kSteps) path.may_overflow |= steps[i].backward > job.plan.safe_scale;
+    Branches branches = job.element.branches;
+    branches.may_overflow = branches.rounder == Rounder::kNone;
+    FQ_EACH(i, kSteps) branches.may_overflow |= steps[i].to_value > job.scales.safe_scale;
     TransformAlong<kFull>(
-        path, job, access, [&](int i) { return steps[i % kSteps]; }, values);
+        branches, job, access, [&](int i) { return steps[i % kSteps]; }, values);
   }
 }
 
@@ -90,20 +91,20 @@ FQ_DEVICE void FinishRound(const Job<ScaleType<T>>& parameter, const Panel<T, kR
 // Then its last round is read once, and any others again from cache.
 template <typename T, Route kRoute, bool kFull>
 FQ_KERNEL(kMostThreads, kFull || sizeof(T) == 8 || kRoute == Route::kColumns ? 1 : kResidentBlocks)
-void MapKernel(Job<ScaleType<T>> job, KeyArrays<ScaleType<T>> keys, Layout layout) {
+void MapKernel(Job<ScaleType<T>> job, KeyArrays<ScaleType<T>> keys, Partition partition) {
   using W = ScaleType<T>;
-  const Panel<T, kRoute> panel(layout);
+  const Panel<T, kRoute> panel(partition);
   typename Panel<T, kRoute>::Packs packs = {};
-  int round = layout.rounds - 1;
-  const bool fused = job.plan.computed && keys.high == nullptr;
+  int round = partition.rounds - 1;
+  const bool fused = job.scales.computed && keys.high == nullptr;
   if (fused) {
-    panel.FindKeys(job.x, job.plan.statistic, packs);
+    panel.FindKeys(job.x, job.scales.statistic, packs);
   } else {
     StartRound<kFull>(RereadFirst(job), panel, round, packs);
   }
 
   panel.ForEachGroup([&](Entry<W>& entry, int64_t group) {
-    const ScalePlan<W>& plan = RereadFirst(job).plan;
+    const ScalePlan<W>& plan = RereadFirst(job).scales;
     const Key<W> high = fused ? entry.high : plan.computed ? keys.high[group] : 0;
     const Key<W> low = fused ? entry.low : plan.statistic.two_sided ? keys.low[group] : 0;
     const Step<W> step = SolveGroup(plan, group, high, low);

@@ -4,7 +4,7 @@
 // that chunk's lines: see funcs/plan/sum_order.h.
 
 #include "funcs/gpu/access.h"
-#include "funcs/gpu/layout.h"
+#include "funcs/gpu/partition.h"
 #include "funcs/math/learned.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
@@ -130,8 +130,8 @@ void LearnKernel(LearnedLaunch<ScaleType<T>> launch) {
         upstream[d] = upstream[d + 1];
       }
       LearnAlong(
-          learned.job.recipe.path, learned, access, [&](int i) { return steps[i]; }, x, gradients,
-          [&](int i, W term) { scale_sums[i] += term; },
+          learned.job.element.branches, learned, access, [&](int i) { return steps[i]; }, x,
+          gradients, [&](int i, W term) { scale_sums[i] += term; },
           [&](int i, W term) { zero_point_sums[i] += term; });
       access.Store(learned.job.out, gradients);
     }

@@ -2,8 +2,8 @@
 
 // One thread's view of its block's panel: where its slots lie, and the block's table of groups.
 
-#include "funcs/gpu/layout.h"
 #include "funcs/gpu/pack.h"
+#include "funcs/gpu/partition.h"
 #include "funcs/math/keys.h"
 #include "funcs/math/scales.h"
 
@@ -20,8 +20,8 @@ struct Entry {
 FQ_INLINE unsigned EntryIndex(unsigned group) { return group + group / 32; }
 
 template <typename W>
-size_t TableBytes(const Layout& layout) {
-  return (EntryIndex(layout.groups - 1) + size_t{1}) * sizeof(Entry<W>);
+size_t TableBytes(const Partition& partition) {
+  return (EntryIndex(partition.groups - 1) + size_t{1}) * sizeof(Entry<W>);
 }
 
 struct Slot {
@@ -43,40 +43,42 @@ class Panel {
   static constexpr int kSlotGroups = kRoute == Route::kColumns ? kWidth : 1;
   using Packs = Pack<T, kWidth>[kDepth];
 
-  FQ_DEVICE explicit Panel(const Layout& layout) : layout_(layout) {
-    const int64_t panel = layout.first_panel + static_cast<int>(blockIdx.x) * layout.direction;
-    const int64_t strip = layout.across.pieces.Quotient(panel);
-    across_ = PieceOf(layout.across, panel - strip * layout.across.pieces.value());
+  FQ_DEVICE explicit Panel(const Partition& partition) : partition_(partition) {
+    const int64_t panel =
+        partition.first_panel + static_cast<int>(blockIdx.x) * partition.direction;
+    const int64_t strip = partition.across.pieces.Quotient(panel);
+    across_ = PieceOf(partition.across, panel - strip * partition.across.pieces.value());
     origin_ = across_.start;
     first_group_ = across_.first_tile;
     // The first strip is the only one of a flat tensor.
     if (strip == 0) {
-      down_ = {0, 0, layout.down.span, layout.down.tiles_per_piece, true};
+      down_ = {0, 0, partition.down.span, partition.down.tiles_per_piece, true};
       return;
     }
-    const int64_t batch = layout.down.pieces.Quotient(strip);
-    down_ = PieceOf(layout.down, strip - batch * layout.down.pieces.value());
-    origin_ += (batch * layout.down.length + down_.start) * layout.across.length;
-    first_group_ += (batch * layout.down.tiles + down_.first_tile) * layout.across.tiles;
+    const int64_t batch = partition.down.pieces.Quotient(strip);
+    down_ = PieceOf(partition.down, strip - batch * partition.down.pieces.value());
+    origin_ += (batch * partition.down.length + down_.start) * partition.across.length;
+    first_group_ += (batch * partition.down.tiles + down_.first_tile) * partition.across.tiles;
   }
 
   // True for the one panel that holds its groups' first elements.
   FQ_DEVICE bool leads() const { return down_.leads && across_.leads; }
 
   FQ_DEVICE Slot Locate(int round, int depth) const {
-    const int slot = (round * kDepth + depth) * layout_.stride + thread();
-    const int row = layout_.row_slots.Quotient(slot);
-    const int col = (slot - row * layout_.row_slots.value()) * kWidth;
-    const uint64_t within =
-        uint64_t{static_cast<unsigned>(row)} * layout_.across.length + static_cast<unsigned>(col);
+    const int slot = (round * kDepth + depth) * partition_.stride + thread();
+    const int row = partition_.row_slots.Quotient(slot);
+    const int col = (slot - row * partition_.row_slots.value()) * kWidth;
+    const uint64_t within = uint64_t{static_cast<unsigned>(row)} * partition_.across.length +
+                            static_cast<unsigned>(col);
     return {row, col, origin_ + static_cast<int64_t>(within),
-            thread() < layout_.stride && row < down_.length && col < across_.length};
+            thread() < partition_.stride && row < down_.length && col < across_.length};
   }
 
   // That of the slot's element `i` or, if the slot is not real, some entry that exists.
   FQ_DEVICE Entry<W>& EntryOf(const Slot& slot, int i) const {
-    const int band = kRoute == Route::kColumns ? 0 : layout_.tile_rows.Quotient(slot.row);
-    const int group = band * layout_.row_groups.value() + layout_.tile_cols.Quotient(slot.col + i);
+    const int band = kRoute == Route::kColumns ? 0 : partition_.tile_rows.Quotient(slot.row);
+    const int group =
+        band * partition_.row_groups.value() + partition_.tile_cols.Quotient(slot.col + i);
     return EntryAt(slot.real ? group : 0);
   }
 
@@ -84,11 +86,11 @@ class Panel {
   template <typename Visit>
   FQ_DEVICE void ForEachGroup(Visit visit) const {
     FQ_UNROLL_BY(1)
-    for (int group = thread(); group < layout_.groups; group += layout_.threads) {
-      const int band = layout_.row_groups.Quotient(group);
-      const int column = group - band * layout_.row_groups.value();
+    for (int group = thread(); group < partition_.groups; group += partition_.threads) {
+      const int band = partition_.row_groups.Quotient(group);
+      const int column = group - band * partition_.row_groups.value();
       if (band < down_.tiles && column < across_.tiles) {
-        visit(EntryAt(group), first_group_ + band * layout_.across.tiles + column);
+        visit(EntryAt(group), first_group_ + band * partition_.across.tiles + column);
       }
     }
   }
@@ -105,7 +107,7 @@ class Panel {
   // Leaves the panel's keys in the table, and its last round in `packs`. The whole block calls it.
   FQ_DEVICE void FindKeys(const void* x, Statistic statistic, Packs& packs) const {
     FQ_UNROLL_BY(1)
-    for (int group = thread(); group < layout_.groups; group += layout_.threads) {
+    for (int group = thread(); group < partition_.groups; group += partition_.threads) {
       EntryAt(group).high = EntryAt(group).low = 0;
     }
     __syncthreads();
@@ -131,7 +133,7 @@ class Panel {
   template <bool kTwoSided>
   FQ_DEVICE void FoldRounds(const void* x, bool sees_non_finite, Packs& packs) const {
     const Statistic statistic = {kTwoSided, sees_non_finite};
-    const bool steady = kRoute == Route::kColumns || layout_.steady;
+    const bool steady = kRoute == Route::kColumns || partition_.steady;
     Extremes found[kSlotGroups] = {};
     int round = 0;
     FQ_UNROLL_BY(1)
@@ -153,7 +155,7 @@ class Panel {
           found[0] = {};
         }
       }
-    } while (++round < layout_.rounds);
+    } while (++round < partition_.rounds);
     if (!steady) return;
     const Slot first = Locate(0, 0);
     FQ_EACH(i, kSlotGroups) Publish<kTwoSided>(found[i], EntryOf(first, i));
@@ -162,7 +164,7 @@ class Panel {
   // Shuffles merge a team's keys, so that one lane in each goes to the table.
   template <bool kTwoSided>
   FQ_DEVICE void Publish(Extremes found, Entry<W>& entry) const {
-    const int team = kRoute == Route::kColumns ? 1 : layout_.team;
+    const int team = kRoute == Route::kColumns ? 1 : partition_.team;
     FQ_UNROLL_BY(1)
     for (int distance = team >> 1; distance > 0; distance >>= 1) {
       found.high = MaxKey(found.high, ShuffleXor(found.high, distance));
@@ -173,7 +175,7 @@ class Panel {
     if (kTwoSided) AtomicMaxKey(&entry.low, found.low);
   }
 
-  const Layout& layout_;
+  const Partition& partition_;
   Piece down_, across_;
   // Of the panel's first element.
   int64_t origin_, first_group_;

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "core/checks.h"
-#include "funcs/gpu/layout.h"
+#include "funcs/gpu/partition.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
@@ -31,8 +31,8 @@ class Schedule {
     return down_.span >= tiling_.tile_rows && across_.span >= tiling_.tile_cols;
   }
 
-  // Calls launch(layout, blocks) until every panel is covered. `backward` starts at the end, which
-  // is what an earlier pass left in cache.
+  // Calls launch(partition, blocks) until every panel is covered. `backward` starts at the end,
+  // which is what an earlier pass left in cache.
   template <typename Launcher>
   void ForEachLaunch(bool backward, const Launcher& launch,
                      int64_t most_blocks = kMostBlocks) const {
@@ -129,40 +129,40 @@ class Schedule {
     CutInto(std::min(room / std::min(cols, tiling_.cols), tiling_.tile_rows), cols);
   }
 
-  Layout Arrange(Route route, int64_t first_panel, int direction) const {
-    Layout layout{};
-    layout.route = route;
-    layout.down = down_;
-    layout.across = across_;
-    layout.whole_groups = holds_whole_groups();
-    layout.first_panel = first_panel;
-    layout.direction = direction;
+  Partition Arrange(Route route, int64_t first_panel, int direction) const {
+    Partition partition{};
+    partition.route = route;
+    partition.down = down_;
+    partition.across = across_;
+    partition.whole_groups = holds_whole_groups();
+    partition.first_panel = first_panel;
+    partition.direction = direction;
     const int64_t row_slots = CeilDivide(across_.span, Width(route));
-    layout.row_slots = Divisor<int>(row_slots);
-    layout.row_groups = Divisor<int>(across_.tiles_per_piece);
-    layout.groups = down_.tiles_per_piece * across_.tiles_per_piece;
-    layout.tile_rows = Divisor<int>(std::min<int64_t>(tiling_.tile_rows, down_.span));
-    layout.tile_cols = Divisor<int>(std::min<int64_t>(tiling_.tile_cols, across_.span));
+    partition.row_slots = Divisor<int>(row_slots);
+    partition.row_groups = Divisor<int>(across_.tiles_per_piece);
+    partition.groups = down_.tiles_per_piece * across_.tiles_per_piece;
+    partition.tile_rows = Divisor<int>(std::min<int64_t>(tiling_.tile_rows, down_.span));
+    partition.tile_cols = Divisor<int>(std::min<int64_t>(tiling_.tile_cols, across_.span));
 
     const int64_t slots = down_.span * row_slots;
     const int64_t wanted = CeilDivide(slots, Depth(route) * rounds_);
     int64_t stride = std::min<int64_t>(RoundUp(wanted, kWarp), kMostThreads);
     // A stride of whole rows keeps each thread in its columns.
-    const bool by_rows = layout.groups > 1 && down_.tiles_per_piece == 1 &&
+    const bool by_rows = partition.groups > 1 && down_.tiles_per_piece == 1 &&
                          (route == Route::kColumns || (down_.span > 1 && row_slots <= stride));
     if (by_rows) {
       stride = row_slots *
                std::min(CeilDivide(down_.span, Depth(route) * rounds_), kMostThreads / row_slots);
     }
-    layout.stride = static_cast<int>(stride);
-    layout.threads = static_cast<int>(RoundUp(stride, kWarp));
-    layout.rounds = static_cast<int>(CeilDivide(slots, stride * Depth(route)));
-    layout.steady = by_rows || layout.groups == 1;
-    const int64_t common = std::gcd(row_slots, layout.tile_cols.value() / Width(route));
-    layout.team = route == Route::kColumns ? 1
-                  : layout.groups == 1     ? kWarp
-                                           : static_cast<int>(std::gcd(common, int64_t{kWarp}));
-    return layout;
+    partition.stride = static_cast<int>(stride);
+    partition.threads = static_cast<int>(RoundUp(stride, kWarp));
+    partition.rounds = static_cast<int>(CeilDivide(slots, stride * Depth(route)));
+    partition.steady = by_rows || partition.groups == 1;
+    const int64_t common = std::gcd(row_slots, partition.tile_cols.value() / Width(route));
+    partition.team = route == Route::kColumns ? 1
+                     : partition.groups == 1  ? kWarp
+                                              : static_cast<int>(std::gcd(common, int64_t{kWarp}));
+    return partition;
   }
 
   Tiling tiling_;

@@ -10,29 +10,29 @@ namespace fakequant::FAKEQUANT_BACKEND {
 // Turns the output's `gradients` into x's, and calls add_scale(i, term) for each lane, and
 // add_zero_point(i, term) if that sum is wanted. See funcs/math/transform.h for `access` and
 // `step`.
-template <typename V, int N, typename AnyPath, typename Access, typename StepOf, typename AddScale,
-          typename AddZeroPoint>
-FQ_INLINE void LearnAlong(const AnyPath& path, const LearnedJob<ScalarOf<V>>& learned,
+template <typename V, int N, typename AnyBranches, typename Access, typename StepOf,
+          typename AddScale, typename AddZeroPoint>
+FQ_INLINE void LearnAlong(const AnyBranches& branches, const LearnedJob<ScalarOf<V>>& learned,
                           const Access& access, StepOf step, const V (&x)[N], V (&gradients)[N],
                           AddScale add_scale, AddZeroPoint add_zero_point) {
-  const Recipe<ScalarOf<V>>& recipe = learned.job.recipe;
+  const ElementPlan<ScalarOf<V>>& element = learned.job.element;
   const V zero = Splat<V>(0);
   V scaled[N];
   V rounded[N];
   V levels[N];
   FQ_EACH(i, N) scaled[i] = x[i];
-  ScaleEach(scaled, path, step);
+  ScaleEach(scaled, branches, step);
   FQ_EACH(i, N) rounded[i] = scaled[i];
-  RoundEach<true>(rounded, path, recipe.grid, access);
+  RoundEach<true>(rounded, branches, element.grid, access);
   FQ_EACH(i, N) levels[i] = rounded[i];
-  BoundEach(levels, path, recipe, step);
+  BoundEach(levels, branches, element, step);
   FQ_EACH(i, N) {
-    const auto outside = IsOutside(rounded[i], path, step(i), recipe.grid);
+    const auto outside = IsOutside(rounded[i], branches, step(i), element.grid);
     const V slope = outside ? levels[i] : levels[i] - scaled[i];
     add_scale(i, IsNan(x[i]) ? zero : gradients[i] * slope);
-    if (path.bounds == Bounds::kShifted && learned.partials.zero_point != nullptr) {
+    if (branches.bounds == Bounds::kShifted && learned.partials.zero_point != nullptr) {
       // The product with 0 carries a bad scale's NaN.
-      add_zero_point(i, (outside ? -gradients[i] : zero) * step(i).backward);
+      add_zero_point(i, (outside ? -gradients[i] : zero) * step(i).to_value);
     }
     if (learned.clipped) gradients[i] = outside ? zero : gradients[i];
   }

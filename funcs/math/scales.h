@@ -14,9 +14,9 @@ namespace fakequant::FAKEQUANT_BACKEND {
 template <typename V>
 struct Step {
   // What x is divided or multiplied by.
-  V forward;
+  V to_level;
   // The scale, or the range under Paddle's arithmetic.
-  V backward;
+  V to_value;
   V zero_point;
 };
 
@@ -70,7 +70,7 @@ FQ_INLINE void CoverRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, 
   }
   const V scale = L::FromDoubles(rounded_down) > 0 ? BitCast<V>(ToBits(nearest) + 1) : nearest;
   step.zero_point = plan.low + L::FromDoubles(steps_below);
-  step.backward = IntoScaleFormat(scale, plan);
+  step.to_value = IntoScaleFormat(scale, plan);
 }
 
 template <typename V>
@@ -79,8 +79,8 @@ FQ_INLINE void NudgeRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, 
   const ScalarOf<V> steps = plan.high - plan.low;
   const V width = above + below;
   const V scale = width <= F::kMax ? width / steps : above / steps + below / steps;
-  step.backward = IntoScaleFormat(scale, plan);
-  const V steps_below = RoundEvenlySpaced(below / step.backward, F::kWhole);
+  step.to_value = IntoScaleFormat(scale, plan);
+  const V steps_below = RoundEvenlySpaced(below / step.to_value, F::kWhole);
   step.zero_point = Min(plan.low + steps_below, Splat<V>(plan.high));
 }
 
@@ -123,29 +123,29 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
                                              : MagnitudeOfKey<V>(high_key, plan.statistic);
   const bool two_levels = plan.tensor_scale.data != nullptr;
   if (plan.scale.data != nullptr) {
-    step.backward = NanIfBad<V>(load(plan.scale.data), plan.scale);
+    step.to_value = NanIfBad<V>(load(plan.scale.data), plan.scale);
     if (plan.zero_point.data != nullptr) {
       const V zero_point = NanIfBad<V>(load(plan.zero_point.data), plan.zero_point);
-      step.backward = NanUnless(!IsNan(zero_point), step.backward);
+      step.to_value = NanUnless(!IsNan(zero_point), step.to_value);
       step.zero_point = IsNan(zero_point) ? zero : zero_point;
     }
   } else if (plan.method == ScaleMethod::kPaddle) {
-    step.backward = above;
+    step.to_value = above;
   } else if (plan.method == ScaleMethod::kRatio) {
-    step.backward = two_levels ? above / plan.high : IntoScaleFormat(above / plan.high, plan);
+    step.to_value = two_levels ? above / plan.high : IntoScaleFormat(above / plan.high, plan);
   } else if (plan.method == ScaleMethod::kPowerOfTwo) {
     const V scale = PowerOfTwoScale(above, plan);
-    step.backward = NanUnless(above <= F::kMax, NanUnless(below <= F::kMax, scale));
+    step.to_value = NanUnless(above <= F::kMax, NanUnless(below <= F::kMax, scale));
   } else if (plan.method == ScaleMethod::kCover) {
     CoverRange(below, above, plan, step);
   } else {
     NudgeRange(below, above, plan, step);
   }
-  if (plan.nan_keys != nullptr) step.backward = NanIfSeen(step.backward, load(plan.nan_keys));
+  if (plan.nan_keys != nullptr) step.to_value = NanIfSeen(step.to_value, load(plan.nan_keys));
 
-  if (plan.method == ScaleMethod::kPaddle) return PaddleStep(step.backward, plan);
-  if (two_levels) step = TwoLevelStep(step.backward, plan);
-  if (!plan.inverts_in_two_steps) step.forward = plan.inverts ? 1 / step.backward : step.backward;
+  if (plan.method == ScaleMethod::kPaddle) return PaddleStep(step.to_value, plan);
+  if (two_levels) step = TwoLevelStep(step.to_value, plan);
+  if (!plan.inverts_in_two_steps) step.to_level = plan.inverts ? 1 / step.to_value : step.to_value;
   return step;
 }
 
@@ -158,7 +158,7 @@ FQ_INLINE Step<W> SolveGroup(const ScalePlan<W>& plan, int64_t group, Key<W> hig
 
 template <typename W>
 FQ_INLINE void ReportGroup(const ScalePlan<W>& plan, int64_t group, const Step<W>& step) {
-  if (plan.used_scale != nullptr) plan.used_scale[group] = step.backward;
+  if (plan.used_scale != nullptr) plan.used_scale[group] = step.to_value;
   if (plan.used_zero_point != nullptr) plan.used_zero_point[group] = step.zero_point;
 }
 

@@ -70,7 +70,7 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
          " that the observer has seen, got ", groups);
   }
   const Tracker tracker = CheckedTracker(observer, state, scheme.symmetric ? 1 : 2);
-  ScalePlan<W> plan = job.plan;
+  ScalePlan<W> plan = job.scales;
   const ScratchArray<W> both_sides(context, scheme.symmetric ? 0 : 2 * groups);
   W* ranges = both_sides.data();
   if (scheme.symmetric) {

@@ -76,7 +76,7 @@ enum class Bounds {
 };
 
 // The branches that a job takes, from an element of x to an element of the output.
-struct Path {
+struct Branches {
   Scaling scaling;
   Rounder rounder;
   Bounds bounds;
@@ -86,8 +86,8 @@ struct Path {
 };
 
 template <typename W>
-struct Recipe {
-  Path path;
+struct ElementPlan {
+  Branches branches;
   Grid<W> grid;
   // For Bounds::kOverflow: what a finite value beyond each bound becomes, and 1 or NaN for an
   // infinite one to be multiplied by.
@@ -133,7 +133,7 @@ struct ScalePlan {
   int max_exponent;
   bool from_ratio;
 
-  // What Step::forward is: 1 / scale, or (1 / tensor_scale) / block scale, or else the scale.
+  // What Step::to_level is: 1 / scale, or (1 / tensor_scale) / block scale, or else the scale.
   bool inverts, inverts_in_two_steps;
 
   // The largest scale with which no value can overflow.
@@ -152,8 +152,8 @@ struct Job {
   const void* out_grad;
   void* out;
   Tiling tiling;
-  Recipe<W> recipe;
-  ScalePlan<W> plan;
+  ElementPlan<W> element;
+  ScalePlan<W> scales;
   Randomness random;
 };
 

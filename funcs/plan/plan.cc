@@ -28,43 +28,45 @@ Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype
   Job<W> job{};
   job.tiling = tiling;
   job.random = random;
-  job.recipe.path.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
-                            : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
-                            : grid.integer                            ? Rounder::kEvenInteger
-                            : grid.narrow                             ? Rounder::kEvenNarrowFloat
-                                                                      : Rounder::kEvenFloat;
-  job.recipe.path.may_overflow = true;
-  job.recipe.grid = grid;
-  job.recipe.grid.random_bits = random.bits;
-  job.recipe.limit = static_cast<W>(dtype.max);
-  job.plan.low = grid.low;
-  job.plan.high = grid.high;
+  job.element.branches.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
+                                 : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
+                                 : grid.integer                            ? Rounder::kEvenInteger
+                                 : grid.narrow ? Rounder::kEvenNarrowFloat
+                                               : Rounder::kEvenFloat;
+  job.element.branches.may_overflow = true;
+  job.element.grid = grid;
+  job.element.grid.random_bits = random.bits;
+  job.element.limit = static_cast<W>(dtype.max);
+  job.scales.low = grid.low;
+  job.scales.high = grid.high;
   // No level is farther from 0 than the format is wide, whatever the zero point.
-  job.plan.safe_scale = static_cast<W>(dtype.max / 2 / std::max(1.0, double{grid.high} - grid.low));
+  job.scales.safe_scale =
+      static_cast<W>(dtype.max / 2 / std::max(1.0, double{grid.high} - grid.low));
   return job;
 }
 
 template <typename W>
 void UsePaddleArithmetic(Job<W>& job) {
-  job.plan.method = ScaleMethod::kPaddle;
-  job.recipe.path.scaling = Scaling::kMultiply;
-  job.recipe.path.output = Output::kPaddleValue;
-  job.recipe.max_level = job.plan.high;
+  job.scales.method = ScaleMethod::kPaddle;
+  job.element.branches.scaling = Scaling::kMultiply;
+  job.element.branches.output = Output::kPaddleValue;
+  job.element.max_level = job.scales.high;
   // A value is about as large as its range, but is first multiplied by its level.
-  job.plan.safe_scale = std::min(job.recipe.limit / 4, Ieee<W>::kMax / (2 * kLargestPaddleLevel));
-  if (job.recipe.grid.integer) job.recipe.grid.zero = -W{0};
+  job.scales.safe_scale =
+      std::min(job.element.limit / 4, Ieee<W>::kMax / (2 * kLargestPaddleLevel));
+  if (job.element.grid.integer) job.element.grid.zero = -W{0};
 }
 
 // IEEE 754's overflow: infinity, unless the mode rounds toward zero on that side.
 template <typename W>
-void AllowOverflow(const Format& format, Recipe<W>& recipe) {
-  const Rounding rounding = recipe.grid.rounding;
+void AllowOverflow(const Format& format, ElementPlan<W>& element) {
+  const Rounding rounding = element.grid.rounding;
   const bool truncates = rounding == Rounding::kTowardZero;
-  recipe.path.bounds = Bounds::kOverflow;
-  recipe.infinite = format.specials() == Specials::kIeee ? 1 : Ieee<W>::kNan;
-  const W overflow = recipe.infinite * Ieee<W>::kInfinity;
-  recipe.above = truncates || rounding == Rounding::kDown ? recipe.grid.high : overflow;
-  recipe.below = truncates || rounding == Rounding::kUp ? recipe.grid.low : -overflow;
+  element.branches.bounds = Bounds::kOverflow;
+  element.infinite = format.specials() == Specials::kIeee ? 1 : Ieee<W>::kNan;
+  const W overflow = element.infinite * Ieee<W>::kInfinity;
+  element.above = truncates || rounding == Rounding::kDown ? element.grid.high : overflow;
+  element.below = truncates || rounding == Rounding::kUp ? element.grid.low : -overflow;
 }
 
 template <typename W>
@@ -122,7 +124,7 @@ void CheckWhichAreGiven(const Scheme& scheme, const Scales<const W>& given) {
 
 template <typename W>
 void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& job) {
-  ScalePlan<W>& plan = job.plan;
+  ScalePlan<W>& plan = job.scales;
   if (scheme.arithmetic == Arithmetic::kPaddle) return UsePaddleArithmetic(job);
   const bool two_levels =
       scheme.scale_format == ScaleFormat::kE4m3 && (given.tensor_scale || !given.scale);
@@ -130,9 +132,9 @@ void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& j
   // Multiplying by the inverse of a power of two gives the quotient's bits, and sooner.
   plan.inverts = scheme.arithmetic == Arithmetic::kReciprocal ||
                  (plan.method == ScaleMethod::kPowerOfTwo && !given.scale);
-  job.recipe.path.scaling =
+  job.element.branches.scaling =
       plan.inverts || plan.inverts_in_two_steps ? Scaling::kMultiply : Scaling::kDivide;
-  job.recipe.path.output = Output::kValue;
+  job.element.branches.output = Output::kValue;
 }
 
 template <typename W>
@@ -174,7 +176,7 @@ Job<W> Planner<W>::Cast(const Operand& x, const Format& format, const CastOption
   CheckHoldsValues(format);
   Job<W> job = BaseJob(TileChannels(x.shape, std::nullopt),
                        MakeGrid<W>(format, options.rounding, x.dtype), x.dtype, options.random);
-  if (!options.saturate && format.has_nan()) AllowOverflow(format, job.recipe);
+  if (!options.saturate && format.has_nan()) AllowOverflow(format, job.element);
   return job;
 }
 
@@ -186,10 +188,10 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   CheckWhichAreGiven(scheme, given);
   Job<W> job = BaseJob(TileScheme(x.shape, scheme), MakeGrid<W>(scheme.format, scheme.rounding),
                        x.dtype, options.random);
-  if (!scheme.symmetric) job.recipe.path.bounds = Bounds::kShifted;
-  job.recipe.keeps_non_finite = options.keep_non_finite;
+  if (!scheme.symmetric) job.element.branches.bounds = Bounds::kShifted;
+  job.element.keeps_non_finite = options.keep_non_finite;
 
-  ScalePlan<W>& plan = job.plan;
+  ScalePlan<W>& plan = job.scales;
   const Shape shape = scheme.ScaleShape(x.shape);
   const bool reciprocal = scheme.arithmetic == Arithmetic::kReciprocal;
   plan.scale =
@@ -218,12 +220,12 @@ Job<W> Planner<W>::Quantize(const Operand& x, const Scheme& scheme,
                             const QuantizeOptions<W>& options, const Scales<W>& used) {
   if (options.keep_non_finite) Fail("keep_non_finite is for values; codes cannot keep them");
   Job<W> job = FakeQuantize(x, scheme, options);
-  job.recipe.path.output = Output::kCode;
-  job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
+  job.element.branches.output = Output::kCode;
+  job.element.coding = MakeCoding(scheme.format, job.element.grid);
   const Shape shape = scheme.ScaleShape(x.shape);
-  job.plan.used_scale = RequireScale(used, shape, scheme);
+  job.scales.used_scale = RequireScale(used, shape, scheme);
   if (!scheme.symmetric) {
-    job.plan.used_zero_point = Require("zero_point", used.zero_point, shape, scheme);
+    job.scales.used_zero_point = Require("zero_point", used.zero_point, shape, scheme);
   }
   if (used.tensor_scale) CheckShape("tensor_scale", used.tensor_scale->shape, {});
   return job;
@@ -236,10 +238,10 @@ Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
   // The scale is the whole step, so the tensor's scale is already in it.
   Job<W> job = FakeQuantize(out, scheme, {{scales.scale, scales.range, scales.zero_point, {}}, {}});
   job.reads_codes = true;
-  job.recipe.path.rounder = Rounder::kNone;
-  job.recipe.path.scaling = Scaling::kNone;
-  job.recipe.coding = MakeCoding(scheme.format, job.recipe.grid);
-  job.plan.scale.least = Ieee<W>::kLeast;
+  job.element.branches.rounder = Rounder::kNone;
+  job.element.branches.scaling = Scaling::kNone;
+  job.element.coding = MakeCoding(scheme.format, job.element.grid);
+  job.scales.scale.least = Ieee<W>::kLeast;
   return job;
 }
 
@@ -301,10 +303,10 @@ Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
   }
   Job<W> job = BaseJob(TileChannels(x.shape, options.axis), grid, x.dtype);
   UsePaddleArithmetic(job);
-  if (round_type == 1 && format.is_integer()) job.recipe.path.rounder = Rounder::kAwayInteger;
-  if (!options.dequantize) job.recipe.path.output = Output::kLevel;
-  job.plan.range = Allow("scale", range, RangeShape(x.shape, options.axis), W{0});
-  job.plan.computed = !range;
+  if (round_type == 1 && format.is_integer()) job.element.branches.rounder = Rounder::kAwayInteger;
+  if (!options.dequantize) job.element.branches.output = Output::kLevel;
+  job.scales.range = Allow("scale", range, RangeShape(x.shape, options.axis), W{0});
+  job.scales.computed = !range;
   return job;
 }
 
@@ -314,16 +316,16 @@ Job<W> Planner<W>::DequantizeLevels(const Operand& x, const LevelRanges<W>& rang
     Fail("max_range must be finite and positive, got ", ranges.max_range);
   }
   Job<W> job = Levels(x, ranges.range, {{Format::Int(8), 0, {}}, ranges.axis, true});
-  job.recipe.path.rounder = Rounder::kNone;
-  job.recipe.max_level = static_cast<W>(ranges.max_range);
-  job.recipe.path.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
-  job.plan.second_range = Allow("the second scale", ranges.second_range, {}, W{0});
+  job.element.branches.rounder = Rounder::kNone;
+  job.element.max_level = static_cast<W>(ranges.max_range);
+  job.element.branches.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
+  job.scales.second_range = Allow("the second scale", ranges.second_range, {}, W{0});
   return job;
 }
 
 template <typename W>
 void Planner<W>::CheckValues(const Job<W>& job, bool allow_nan_scale) {
-  const ScalePlan<W>& plan = job.plan;
+  const ScalePlan<W>& plan = job.scales;
   const int64_t groups = job.tiling.groups;
   CheckEach("scale", plan.scale, groups, allow_nan_scale);
   // Paddle's operators call the range a scale.

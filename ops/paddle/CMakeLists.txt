@@ -22,7 +22,7 @@ target_link_libraries(fakequant_paddle_headers INTERFACE fakequant fakequant_opt
 set(paddle_sources accelerate.cc device.cc eager.cc execute.cc identity_gradient.cc register.cc)
 
 add_library(fakequant_paddle MODULE
-  ${paddle_sources} general_operators.cc layout.cc named_operators.cc options.cc)
+  ${paddle_sources} general_operators.cc output_kind.cc named_operators.cc options.cc)
 target_link_libraries(fakequant_paddle PRIVATE fakequant_paddle_headers)
 # Linked by name and with no run path, since pip deletes the Paddle that it built against.
 # Python imports Paddle first, so these are already loaded when the plugin is.

@@ -128,7 +128,7 @@ PyObject* PyExecute(PyObject* const* arguments, size_t count) {
 // Nothing if the value needs a conversion, or an error message, from Python.
 std::optional<Tensor> AsScale(std::string_view name, PyObject* value, const Tensor& x,
                               const Shape& shape) {
-  const phi::DataType dtype = PaddleDType(Layout::kScale, x.dtype(), {});
+  const phi::DataType dtype = PaddleDType(OutputKind::kScale, x.dtype(), {});
   if (paddle::pybind::PyCheckTensor(value)) {
     const Tensor& tensor = TensorIn(name, value);
     const bool fits =

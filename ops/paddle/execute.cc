@@ -104,8 +104,8 @@ class PaddleInvocation final : public Invocation {
     const Shape shape = first.shape();
     outputs_.reserve(op.outputs.size());
     for (const Output& output : op.outputs) {
-      outputs_.push_back(Allocate(OutputShape(output.layout, shape, *options_),
-                                  PaddleDType(output.layout, first.dtype(), *options_), place_));
+      outputs_.push_back(Allocate(OutputShape(output.kind, shape, *options_),
+                                  PaddleDType(output.kind, first.dtype(), *options_), place_));
     }
   }
 
@@ -127,7 +127,7 @@ class PaddleInvocation final : public Invocation {
   std::optional<Buffer> scales(size_t index) override {
     if (!Has(index)) return std::nullopt;
     Tensor& tensor = inputs_[index];
-    const DataType wide = PaddleDType(Layout::kScale, inputs_[0].dtype(), *options_);
+    const DataType wide = PaddleDType(OutputKind::kScale, inputs_[0].dtype(), *options_);
     const DataType given = tensor.dtype();
     const bool is_half = given == DataType::FLOAT16 || given == DataType::BFLOAT16;
     if (given != wide && (is_half || given == DataType::FLOAT32)) tensor = tensor.cast(wide);
@@ -199,8 +199,8 @@ void CheckReadable(std::string_view name, const Tensor& tensor) {
   }
 }
 
-DataType PaddleDType(Layout layout, DataType input, const Options& options) {
-  const DType dtype = OutputDType(layout, FromPaddle(input), options);
+DataType PaddleDType(OutputKind kind, DataType input, const Options& options) {
+  const DType dtype = OutputDType(kind, FromPaddle(input), options);
   for (const auto& [ours, theirs] : kDTypes) {
     if (ours == dtype) return theirs;
   }

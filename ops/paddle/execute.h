@@ -13,7 +13,7 @@ namespace fakequant::plugin {
 void CheckReadable(std::string_view name, const paddle::Tensor& tensor);
 
 // OutputDType, in Paddle's terms.
-phi::DataType PaddleDType(Layout layout, phi::DataType input, const Options& options);
+phi::DataType PaddleDType(OutputKind kind, phi::DataType input, const Options& options);
 
 // A tensor on the CPU, float32 or float64, that holds `value` everywhere.
 paddle::Tensor Filled(const Shape& shape, phi::DataType dtype, double value);

@@ -136,7 +136,7 @@ void Fold(Invocation& call) {
 }  // namespace
 
 std::vector<Operator> GeneralOperators() {
-  const Output out{"out", Layout::kLikeInput};
+  const Output out{"out", OutputKind::kLikeInput};
   const std::vector<std::string> inputs = {"x",          "scale",        "range",
                                            "zero_point", "tensor_scale", "seed"};
   return {
@@ -167,24 +167,24 @@ std::vector<Operator> GeneralOperators() {
        Gradient{QuantizeGradient, Saved::kAllButFirst}},
       {"quantize",
        inputs,
-       {{"codes", Layout::kCodes},
-        {"out_scale", Layout::kScale},
-        {"out_zero_point", Layout::kZeroPoint},
-        {"out_tensor_scale", Layout::kTensorScale}},
+       {{"codes", OutputKind::kCodes},
+        {"out_scale", OutputKind::kScale},
+        {"out_zero_point", OutputKind::kZeroPoint},
+        {"out_tensor_scale", OutputKind::kTensorScale}},
        Quantize},
       {"dequantize",
        {"codes", "scale", "range", "zero_point", "tensor_scale"},
-       {{"out", Layout::kValues}},
+       {{"out", OutputKind::kValues}},
        Dequantize},
       {"track",
        {"x", "range", "count", "history", "pending", "share", "unless_saved"},
-       {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
+       {{"observed", OutputKind::kObserved}, {"out_zero_point", OutputKind::kZeroPoint}},
        Observe</*only_saved=*/false>,
        std::nullopt,
        /*updated_inputs=*/5},
       {"unless_saved",
        {"x"},
-       {{"out", Layout::kUnlessTest}},
+       {{"out", OutputKind::kUnlessTest}},
        UnlessSaved,
        std::nullopt,
        /*updated_inputs=*/0,
@@ -192,7 +192,7 @@ std::vector<Operator> GeneralOperators() {
       // In models that were saved with version 1 of the state.
       {"observe",
        {"x", "range", "count", "history", "pending"},
-       {{"observed", Layout::kObserved}, {"out_zero_point", Layout::kZeroPoint}},
+       {{"observed", OutputKind::kObserved}, {"out_zero_point", OutputKind::kZeroPoint}},
        Observe</*only_saved=*/true>,
        std::nullopt,
        /*updated_inputs=*/4},

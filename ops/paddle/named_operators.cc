@@ -83,13 +83,13 @@ void DequantizeLinear(Invocation& call) {
 }  // namespace
 
 std::vector<Operator> NamedOperators() {
-  const Output out{"out", Layout::kLikeInput};
-  const Output scale{"out_scale", Layout::kTrainedRanges};
-  const Output state{"out_state", Layout::kAverageState};
-  const Output accum{"out_accum", Layout::kAverageState};
-  const std::vector<Output> abs_max_outputs = {out, {"out_scale", Layout::kRanges}};
+  const Output out{"out", OutputKind::kLikeInput};
+  const Output scale{"out_scale", OutputKind::kTrainedRanges};
+  const Output state{"out_state", OutputKind::kAverageState};
+  const Output accum{"out_accum", OutputKind::kAverageState};
+  const std::vector<Output> abs_max_outputs = {out, {"out_scale", OutputKind::kRanges}};
   const std::vector<Output> average_outputs = {out, scale, state, accum};
-  const std::vector<Output> linear_outputs = {{"y", Layout::kLikeInput}, state, accum, scale};
+  const std::vector<Output> linear_outputs = {{"y", OutputKind::kLikeInput}, state, accum, scale};
   const std::vector<std::string> average_inputs = {"x", "in_scale", "in_accum", "in_state"};
   return {
       {"fake_quantize_abs_max", {"x"}, abs_max_outputs, AbsMax<Yield::kLevels>},
@@ -110,7 +110,7 @@ std::vector<Operator> NamedOperators() {
        MovingAverage<Yield::kValues>, kIdentityGradient},
       {"fake_quantize_range_abs_max",
        {"x", "in_scale", "iter", "in_scales"},
-       {out, scale, {"out_scales", Layout::kWindow}},
+       {out, scale, {"out_scales", OutputKind::kWindow}},
        Range},
       {"moving_average_abs_max_scale",
        {"x", "in_accum", "in_state"},
@@ -128,11 +128,11 @@ std::vector<Operator> NamedOperators() {
        QuantizeLinear},
       {"dequantize_linear_v2",
        {"x", "scale", "zero_point"},
-       {{"y", Layout::kDequantized}},
+       {{"y", OutputKind::kDequantized}},
        DequantizeLinear},
       // In saved models, whose operators cannot gain an input.
       {"quantize_linear", {"x", "scale", "in_accum", "in_state"}, linear_outputs, QuantizeLinear},
-      {"dequantize_linear", {"x", "scale"}, {{"y", Layout::kDequantized}}, DequantizeLinear},
+      {"dequantize_linear", {"x", "scale"}, {{"y", OutputKind::kDequantized}}, DequantizeLinear},
   };
 }
 

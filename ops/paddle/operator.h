@@ -14,7 +14,7 @@ namespace fakequant::plugin {
 
 // How an output's shape and dtype follow from the first input and the options. An output that the
 // options do not call for has shape {0}.
-enum class Layout {
+enum class OutputKind {
   kLikeInput,
   kRanges,         // {1}, or {channels} with quant_axis.
   kTrainedRanges,  // The same, unless is_test.
@@ -33,8 +33,8 @@ enum class Layout {
 
 // A length of -1 is one that a static graph does not know yet. These two never throw for bad
 // options: Paddle aborts on an error while it builds a graph, so that is left to the run.
-Shape OutputShape(Layout layout, const Shape& input, const Options& options);
-kernels::DType OutputDType(Layout layout, kernels::DType input, const Options& options);
+Shape OutputShape(OutputKind kind, const Shape& input, const Options& options);
+kernels::DType OutputDType(OutputKind kind, kernels::DType input, const Options& options);
 
 // One call's tensors, in the order of the operator's declaration.
 class Invocation {
@@ -64,7 +64,7 @@ using Body = void (*)(Invocation& call);
 
 struct Output {
   std::string name;
-  Layout layout;
+  OutputKind kind;
 };
 
 // Which inputs are kept for the backward pass.

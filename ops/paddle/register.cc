@@ -49,14 +49,14 @@ Options OptionsOrDefault(const std::vector<paddle::any>& attributes) {
 Operator Backward(const Operator& op, const Gradient& gradient) {
   Operator backward{op.name,
                     {paddle::Grad(op.outputs[0].name)},
-                    {{paddle::Grad(op.inputs[0]), Layout::kLikeInput}},
+                    {{paddle::Grad(op.inputs[0]), OutputKind::kLikeInput}},
                     gradient.body};
   if (gradient.saved != Saved::kNone) {
     const auto first = op.inputs.begin() + (gradient.saved == Saved::kAll ? 0 : 1);
     backward.inputs.insert(backward.inputs.end(), first, op.inputs.end());
   }
   for (size_t i = 1; i <= gradient.learned_inputs; ++i) {
-    backward.outputs.push_back({paddle::Grad(op.inputs[i]), Layout::kLearnedScale});
+    backward.outputs.push_back({paddle::Grad(op.inputs[i]), OutputKind::kLearnedScale});
   }
   return backward;
 }
@@ -66,7 +66,7 @@ Operator Backward(const Operator& op, const Gradient& gradient) {
 Operator DoubleBackward(const Operator& op) {
   return {op.name,
           {paddle::Grad(paddle::Grad(op.inputs[0]))},
-          {{paddle::Grad(paddle::Grad(op.outputs[0].name)), Layout::kLikeInput}},
+          {{paddle::Grad(paddle::Grad(op.outputs[0].name)), OutputKind::kLikeInput}},
           /*body=*/nullptr};
 }
 
@@ -107,8 +107,7 @@ std::vector<Result> Infer(const Operator& op, const std::vector<Result>& inputs,
   const Options options = OptionsOrDefault(attributes);
   std::vector<Result> results;
   results.reserve(op.outputs.size());
-  for (const Output& output : op.outputs)
-    results.push_back(rule(output.layout, inputs[0], options));
+  for (const Output& output : op.outputs) results.push_back(rule(output.kind, inputs[0], options));
   return results;
 }
 

@@ -25,7 +25,7 @@ TEST(GPUSchedule, DivisorIsExact) {
 }
 
 struct Launch {
-  Layout layout;
+  Partition partition;
   int64_t blocks;
 };
 
@@ -35,8 +35,8 @@ std::vector<Launch> Launches(const Shape& shape, const char* scheme, int bytes, 
   const Schedule schedule(TileScheme(shape, Scheme::Parse(scheme)), bytes, true, pass);
   schedule.ForEachLaunch(
       pass != Pass::kReduce,
-      [&](const Layout& layout, int64_t blocks) {
-        launches.push_back({layout, blocks});
+      [&](const Partition& partition, int64_t blocks) {
+        launches.push_back({partition, blocks});
       },
       most_blocks);
   return launches;
@@ -45,10 +45,12 @@ std::vector<Launch> Launches(const Shape& shape, const char* scheme, int bytes, 
 TEST(GPUSchedule, CommonGroupsStayInRegisters) {
   for (const int bytes : {2, 4}) {
     for (const char* scheme : {"mxfp4", "nvfp4", "int4:block=128", "int8:axis=0"}) {
-      const Layout layout = Launches({8192, 8192}, scheme, bytes, Pass::kFused).at(0).layout;
-      EXPECT_TRUE(layout.route == Route::kRuns && layout.whole_groups && layout.rounds == 1)
+      const Partition partition =
+          Launches({8192, 8192}, scheme, bytes, Pass::kFused).at(0).partition;
+      EXPECT_TRUE(partition.route == Route::kRuns && partition.whole_groups &&
+                  partition.rounds == 1)
           << scheme;
-      EXPECT_GE(layout.threads, kThreads) << scheme;
+      EXPECT_GE(partition.threads, kThreads) << scheme;
     }
   }
 }
@@ -74,14 +76,15 @@ TEST(GPUSchedule, CoversTensorsBeyond32Bits) {
   for (const auto& [shape, scheme] : cases) {
     for (const Pass pass : {Pass::kReduce, Pass::kFused}) {
       const std::vector<Launch> launches = Launches(shape, scheme, 2, pass, /*most_blocks=*/1000);
-      const Layout& first = launches.at(0).layout;
+      const Partition& first = launches.at(0).partition;
       ExpectCovered(first.down);
       ExpectCovered(first.across);
       std::vector<int> visits(first.down.pieces.value() * first.across.pieces.value());
-      for (const auto& [layout, blocks] : launches) {
-        ASSERT_TRUE(blocks <= 1000 && layout.threads <= kMostThreads &&
-                    layout.groups <= kMostGroups);
-        for (int64_t b = 0; b < blocks; ++b) ++visits.at(layout.first_panel + b * layout.direction);
+      for (const auto& [partition, blocks] : launches) {
+        ASSERT_TRUE(blocks <= 1000 && partition.threads <= kMostThreads &&
+                    partition.groups <= kMostGroups);
+        for (int64_t b = 0; b < blocks; ++b)
+          ++visits.at(partition.first_panel + b * partition.direction);
       }
       EXPECT_EQ(std::count(visits.begin(), visits.end(), 1), visits.size()) << scheme;
     }

@@ -53,7 +53,7 @@ FQ_INLINE Piece PieceOf(const Cut& cut, int64_t index) {
           static_cast<int>(least(cut.tiles_per_piece, cut.tiles - first_tile)), within == 0};
 }
 
-struct Layout {
+struct Partition {
   Route route;
   Cut down, across;
   // True if no group is shared between panels.

@@ -30,30 +30,30 @@ Shape RangesShape(const Shape& input, const Options& options) {
   return {options.quant_axis ? kernels::ChannelCount("quant_axis", *options.quant_axis, input) : 1};
 }
 
-Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
+Shape CheckedShape(OutputKind kind, const Shape& input, const Options& options) {
   const Scheme& scheme = options.scheme;
-  switch (layout) {
-    case Layout::kRanges:
+  switch (kind) {
+    case OutputKind::kRanges:
       return RangesShape(input, options);
-    case Layout::kTrainedRanges:
+    case OutputKind::kTrainedRanges:
       return options.is_test ? Shape{0} : RangesShape(input, options);
-    case Layout::kAverageState:
+    case OutputKind::kAverageState:
       return {options.is_test || options.quant_axis ? 0 : 1};
-    case Layout::kWindow:
+    case OutputKind::kWindow:
       return {options.is_test ? 0 : std::max<int64_t>(options.window_size, 0)};
-    case Layout::kScale:
+    case OutputKind::kScale:
       return ScaleShape(scheme, input);
-    case Layout::kLearnedScale: {
+    case OutputKind::kLearnedScale: {
       const Shape shape = ScaleShape(scheme, input);
       return shape.empty() ? Shape{1} : shape;
     }
-    case Layout::kObserved:
+    case OutputKind::kObserved:
       return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : ScaleShape(scheme, input);
-    case Layout::kZeroPoint:
+    case OutputKind::kZeroPoint:
       return scheme.symmetric ? Shape{0} : ScaleShape(scheme, input);
-    case Layout::kTensorScale:
+    case OutputKind::kTensorScale:
       return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : Shape{0};
-    case Layout::kUnlessTest:
+    case OutputKind::kUnlessTest:
       return options.is_test ? Shape{0} : input;
     default:
       return input;
@@ -62,25 +62,25 @@ Shape CheckedShape(Layout layout, const Shape& input, const Options& options) {
 
 }  // namespace
 
-Shape OutputShape(Layout layout, const Shape& input, const Options& options) {
+Shape OutputShape(OutputKind kind, const Shape& input, const Options& options) {
   try {
-    return CheckedShape(layout, input, options);
+    return CheckedShape(kind, input, options);
   } catch (const std::invalid_argument&) {
     // The body meets the same bad axis, and reports it.
     return {1};
   }
 }
 
-DType OutputDType(Layout layout, DType input, const Options& options) {
-  switch (layout) {
-    case Layout::kLikeInput:
-    case Layout::kUnlessTest:
+DType OutputDType(OutputKind kind, DType input, const Options& options) {
+  switch (kind) {
+    case OutputKind::kLikeInput:
+    case OutputKind::kUnlessTest:
       return input;
-    case Layout::kDequantized:
+    case OutputKind::kDequantized:
       return input == DType::kInt8 ? DType::kFloat32 : input;
-    case Layout::kCodes:
+    case OutputKind::kCodes:
       return kernels::CodeDType(options.scheme.format);
-    case Layout::kValues:
+    case OutputKind::kValues:
       return options.dtype;
     default:
       return input == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
