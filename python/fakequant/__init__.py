@@ -6,11 +6,18 @@ from ._analysis.result import Analysis
 from ._analysis.tensors import analyze
 from ._calibrator import Calibrated, Calibrator
 from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
-from ._functional import Quantized, cast, dequantize, fake_quantize, quantize, quantize_gradient
-from ._packed import load_packed, save_packed
-from ._percentile import abs_percentile
+from ._io.packed import load_packed, save_packed
 from ._scheme import Scheme
 from ._settings import backend_info, get_num_threads, set_num_threads
+from ._tensors.functional import (
+    Quantized,
+    cast,
+    dequantize,
+    fake_quantize,
+    quantize,
+    quantize_gradient,
+)
+from ._tensors.percentile import abs_percentile
 
 __version__ = _version("fakequant")
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from . import _checks, _core
-from ._adapters import Scales, Tensor
 from ._forks import fork_safe_lock
-from ._functional import quantize
-from ._lending import Loan, borrow, outside_graphs
 from ._scheme import Scheme, SchemeLike, as_scheme
+from ._tensors.adapters import Scales, Tensor
+from ._tensors.functional import quantize
+from ._tensors.lending import Loan, borrow, outside_graphs
 
 # Of pickled histograms. It rises when funcs/histogram.h or ChooseBinning changes what a cell means.
 _LAYOUT_VERSION = 1

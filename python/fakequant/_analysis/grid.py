@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _core
-from .._adapters import scale_dtype
 from .._formats import FloatFormat, IntFormat, finfo
-from .._functional import Quantized, dequantize, quantize
-from .._numpy_adapter import ADAPTER
 from .._scheme import Scheme
+from .._tensors.adapters import scale_dtype
+from .._tensors.functional import Quantized, dequantize, quantize
+from .._tensors.numpy_adapter import ADAPTER
 
 BINS = 128
 _MOST_LINES = 32

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .._adapters import FLOAT_DTYPES
 from .._formats import finfo
+from .._io.entries import Entry
 from .._layers.settings import Settings, Site
-from .._numpy_adapter import ADAPTER
 from .._scheme import Scheme, SchemeLike, as_scheme
-from .entries import Entry
+from .._tensors.adapters import FLOAT_DTYPES
+from .._tensors.numpy_adapter import ADAPTER
 from .grid import count_on_grid
 
 

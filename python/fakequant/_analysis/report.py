@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import charts, text
+from .._io import text
+from . import charts
 from .probe import Probe
 from .rows import Row, Skipped, rows_of
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from .._files import PathLike, atomic_path, destination
+from .._io.files import PathLike, atomic_path, destination
+from .._io.text import decibels, dimensions, percent, table
 from .probe import Probe, Sums
 from .report import render
 from .rows import Row, row_of, rows_of, skipped_of
-from .text import decibels, dimensions, percent, table
 
 _HEADINGS = ("Scheme", "SNR (dB)", "Clipped", "Flushed", "Bits/value")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _checks
-from .._arrays import is_tensor
+from .._io.entries import Entry, entry_of, leaves
 from .._scheme import SchemeLike
-from .entries import Entry, entry_of, leaves
+from .._tensors.arrays import is_tensor
 from .probe import Choice, Probe, labelled, values_of
 from .report import WORST_SHOWN
 from .result import Analysis

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._io.entries import Entry
 from .._layers.settings import Geometry, Site
-from .entries import Entry
 
 # The layer's name, with its dot. The variants are those of pruning, weight norm and static graphs.
 _WEIGHT = re.compile(

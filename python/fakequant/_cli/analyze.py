@@ -11,10 +11,10 @@ from tqdm import tqdm
 from .._analysis.probe import labelled
 from .._analysis.result import check_page_path
 from .._analysis.tensors import probes_for, run_probes
-from .._checkpoints.files import READERS
-from .._checkpoints.limits import DEFAULT_LIMIT
-from .._checkpoints.shards import open_checkpoint
-from .._files import as_path
+from .._io.checkpoints.files import READERS
+from .._io.checkpoints.limits import DEFAULT_LIMIT
+from .._io.checkpoints.shards import open_checkpoint
+from .._io.files import as_path
 
 SUMMARY = "Measure the error of each tensor of a checkpoint under each scheme."
 

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from .. import _core
-from .._analysis.text import table
 from .._formats import finfo, native_format
+from .._io.text import table
 
 SUMMARY = "List the number formats with their limits."
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._analysis.text import printable
+from .._io.text import printable
 from . import analyze, formats
 
 

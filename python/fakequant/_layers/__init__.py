@@ -1,1 +1,1 @@
-"""The logic of the quantization-aware layers, which both frameworks share."""
+"""One quantizer and one prepared layer, in any framework."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._adapters import Tensor
-from .._files import Array
+from .._tensors.adapters import Tensor
+from .._tensors.arrays import Array
 
 # How many of x's values identify a call, and how many calls of a layer may await a backward pass.
 _SAMPLE_SIZE = 64

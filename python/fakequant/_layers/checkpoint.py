@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _core
-from .._files import Array
+from .._tensors.arrays import Array
 from .quantizer import STORED, Quantizer
 from .ranges import blank_state, ranges_of, state_from
 from .settings import Settings

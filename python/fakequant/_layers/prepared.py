@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._adapters import Tensor
+from .._tensors.adapters import Tensor
 
 # The sublayers of a prepared layer, by role. Each may be None.
 SLOTS = {role: f"{role}_quantizer" for role in ("input", "weight", "gradient")}

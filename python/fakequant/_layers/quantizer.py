@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .. import _checks, _core
-from .._adapters import Tensor
-from .._files import Array
-from .._functional import fake_quantize, quantize_gradient
 from .._scheme import as_scheme
+from .._tensors.adapters import Tensor
+from .._tensors.arrays import Array
+from .._tensors.functional import fake_quantize, quantize_gradient
 from .settings import Geometry, Plan, Settings
 from .watch import LearnedRange, Optimizers, Watch
 

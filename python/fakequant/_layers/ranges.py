@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .._files import Array
+from .._tensors.arrays import Array
 from .quantizer import NOTHING_PENDING, STATE, STORED, Quantizer, find_quantizers
 from .settings import Settings
 

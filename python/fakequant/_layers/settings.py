@@ -8,8 +8,8 @@ from typing import Any
 
 from .. import _checks, _core
 from .._formats import IntFormat
-from .._functional import ESTIMATORS
 from .._scheme import Scheme, SchemeLike, as_scheme
+from .._tensors.functional import ESTIMATORS
 
 _OBSERVERS = ("dynamic", *_core.OBSERVERS)
 # The most bytes that one quantizer's history may take.

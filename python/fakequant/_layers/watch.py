@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
-from .._adapters import Tensor
+from .._tensors.adapters import Tensor
 
 # How many passes or steps make a pattern.
 _PATIENCE = 8

@@ -1,6 +1,7 @@
 """fakequant for PaddlePaddle. Importing this registers its operators."""
 
-from .._layers.analyze import Activations as _Activations
+from .._algorithms.calibrate import Calibrating as _Calibrating
+from .._analysis.activations import Activations as _Activations
 
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
 from . import _adapter, ops  # noqa: F401
@@ -13,15 +14,17 @@ from ._packed import PACKED as _PACKED
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
+_CALIBRATING = _Calibrating(_MODELS)
+
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
 unprepare = _MODELS.unprepare
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
-calibrate = _MODELS.calibrate
-save_calibration = _MODELS.save_calibration
-load_calibration = _MODELS.load_calibration
+calibrate = _CALIBRATING.calibrate
+save_calibration = _CALIBRATING.save_calibration
+load_calibration = _CALIBRATING.load_calibration
 save_packed = _PACKED.save_packed
 load_packed = _PACKED.load_packed
 

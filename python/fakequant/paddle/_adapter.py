@@ -12,10 +12,11 @@ from paddle.base import core
 from paddle.base.framework import in_dygraph_mode
 from paddle.jit.marker import force_dynamic, not_to_static
 
-from .. import _core, _functional, _layout
-from .._adapters import Random, Scales, Tensor, used_shapes
-from .._numpy_adapter import real_array
+from .. import _core
 from .._scheme import Scheme
+from .._tensors import functional, layout
+from .._tensors.adapters import Random, Scales, Tensor, used_shapes
+from .._tensors.numpy_adapter import real_array
 from . import _plugin
 from ._plugin import (
     TENSOR_TYPES,
@@ -61,10 +62,10 @@ def _options(scheme: Scheme, random: Random) -> str:
     return _scheme_options(scheme._text, random.seed, random.offset, random.bits)
 
 
-def _layout_of(tensor: Tensor) -> _layout.Layout:
+def _layout_of(tensor: Tensor) -> layout.Layout:
     size = tensor.element_size()
     strides = tuple(stride * size for stride in tensor.strides)
-    return _layout.Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
+    return layout.Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
 
 
 def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor)
     if out.size == 0:
         run(name, options, False, x=x, **inputs)
         return out
-    _layout.check_out(_layout_of(x), _layout_of(out))
+    layout.check_out(_layout_of(x), _layout_of(out))
     if out.is_contiguous():
         run(name + "_into", options, False, x=x, out=out, **inputs)
     else:
@@ -233,11 +234,11 @@ def _hide_from_tracers() -> None:
     With `full_graph` they then add their operator to the graph, and otherwise they run eagerly
     between two graphs. Their helpers are marked too, for a first call that is being traced already.
     """
-    for function in (*vars(_functional).values(), *vars(_Paddle).values()):
+    for function in (*vars(functional).values(), *vars(_Paddle).values()):
         if inspect.isfunction(function) and function.__module__.startswith("fakequant."):
             force_dynamic(not_to_static(function))
     # Or the bytecode tracer would start again in each frame that the eager call enters.
-    private_modules = os.path.join(os.path.dirname(_functional.__file__), "_")
+    private_modules = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_")
     core.eval_frame_skip_file_prefix((private_modules, __file__, _plugin.__file__))
 
 

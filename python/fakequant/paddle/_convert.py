@@ -11,22 +11,15 @@ from paddle import Tensor, nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 from paddle.quantization import BaseObserver
 
+from .._export.readers import weights_read
 from .._layers.prepared import SLOTS, Prepared
-from .._layers.readers import weights_read
 from ._copied import all_layers
 from ._deployable import NoDataError
 from ._graphs import outdate_layers
 from ._layers import PaddleQuantizer
 from ._prepare import PADDLE
 from ._quanters import RangeLayer
-from ._stock import (
-    BIT_LENGTHS,
-    Dequantize,
-    QuantizeDequantize,
-    Rounding,
-    StoredWeight,
-    Unconverted,
-)
+from ._stock import BIT_LENGTHS, Dequantize, QuantizeDequantize, Rounding, StoredWeight, Unconverted
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 

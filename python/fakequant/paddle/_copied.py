@@ -10,8 +10,8 @@ from typing import Any
 from paddle import nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
-from .._layers.framework import Named
-from .._layers.readers import weights_read
+from .._export.readers import weights_read
+from .._model.framework import Named
 
 
 def all_layers(model: nn.Layer | None) -> Named:

@@ -10,11 +10,11 @@ import paddle
 from paddle import Tensor
 from paddle.quantization import BaseQuanter
 
-from .._functional import quantize
-from .._layers.deployed import has_seen_data
+from .._export.deployed import has_seen_data
 from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
 from .._scheme import Scheme
+from .._tensors.functional import quantize
 from ._copied import CopiedModel
 from ._observe import observe
 

@@ -24,7 +24,7 @@ from paddle.quantization import BaseQuanter
 from paddle.static import InputSpec
 
 from .. import _checks
-from .._files import PathLike, as_path, atomic_path
+from .._io.files import PathLike, as_path, atomic_path
 from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE

@@ -14,12 +14,12 @@ from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.jit.marker import force_dynamic, not_to_static
 
-from .._adapters import FLOAT_DTYPES
-from .._files import Array
 from .._layers import checkpoint
 from .._layers.calls import Calls, sample_indices
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
+from .._tensors.adapters import FLOAT_DTYPES
+from .._tensors.arrays import Array
 from . import _graphs
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed

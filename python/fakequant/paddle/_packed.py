@@ -11,10 +11,9 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from .._arrays import check_readable
-from .._files import Array
-from .._layers.packed import PackedModels
-from .._layers.storage import Slot
+from .._export.pack import PackedModels
+from .._export.storage import Slot
+from .._tensors.arrays import Array, check_readable
 from ._convert import check_eager
 from ._prepare import MODELS
 

@@ -20,13 +20,13 @@ from paddle.nn.quant import quant_layers
 from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter
 from paddle.quantization import BaseObserver, BaseQuanter
 
-from .._layers.framework import Named
-from .._layers.prepare import Models
 from .._layers.prepared import OUTPUT_SLOT, quantize_output
 from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
-from .._layers.summary import note_run
+from .._model.framework import Named
+from .._model.prepare import Models
+from .._model.summary import note_run
 from ._graphs import outdate_layers
 from ._layers import FakeQuantize
 from ._stock import Dequantize, QuantizeDequantize

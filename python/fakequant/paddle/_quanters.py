@@ -11,9 +11,9 @@ from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import force_dynamic, not_to_static
 from paddle.quantization import BaseObserver
 
-from .._adapters import FLOAT_DTYPES
-from .._files import Array
 from .._layers.settings import Settings, Site
+from .._tensors.adapters import FLOAT_DTYPES
+from .._tensors.arrays import Array
 from ._deployable import Convertible
 from ._layers import PaddleQuantizer, check_input, in_static_mode
 from ._plugin import TENSOR_TYPES, dtype_name

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 
 from .. import _checks
-from .._layers.step import StepHook
+from .._model.step import StepHook
 from ._optimizers import OPTIMIZERS, parameter_lists
 from ._prepare import MODELS
 

@@ -13,8 +13,8 @@ from paddle import Tensor, _C_ops, _legacy_C_ops, nn
 from paddle.base.dygraph.base import guard as eager_mode
 from paddle.jit.marker import not_to_static
 
-from .._adapters import FLOAT_DTYPES
 from .._layers.quantizer import _as_matrix, _from_matrix
+from .._tensors.adapters import FLOAT_DTYPES
 from ._plugin import dtype_name
 from ._state import ExactState
 

@@ -8,10 +8,11 @@ import torch
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from .. import _adapters, _checks, _core
-from .._adapters import NUMBER_TYPES, Adapter, Numbers, Random, Scales, Tensor, used_scales
-from .._numpy_adapter import real_array
+from .. import _checks, _core
 from .._scheme import Scheme
+from .._tensors import adapters
+from .._tensors.adapters import NUMBER_TYPES, Adapter, Numbers, Random, Scales, Tensor, used_scales
+from .._tensors.numpy_adapter import real_array
 from . import _autograd, _library
 from ._autograd import needs_grad
 from ._library import OPERATORS, random_arguments, scheme_arguments
@@ -268,4 +269,4 @@ def _find_traced(value: object, x: object) -> Adapter | None:
     return _TRACED if is_torch and is_traced(x) else None
 
 
-_adapters.find_traced = _find_traced
+adapters.find_traced = _find_traced

@@ -9,8 +9,8 @@ from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .._adapters import Numbers, Random, Scales, Tensor
 from .._scheme import Scheme
+from .._tensors.adapters import Numbers, Random, Scales, Tensor
 from ._memory import is_transformed
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _checks
-from .._files import PathLike
+from .._io.files import PathLike
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:

@@ -11,10 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Proxy
 
 from .. import _checks
-from .._files import Array
 from .._layers import checkpoint
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
+from .._tensors.arrays import Array
 from . import _observe
 from ._memory import is_traced, is_transformed
 from ._optimizers import OPTIMIZERS

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 from torch._compile import _disable_dynamo
 
-from .. import _percentile
-from .._adapters import Random, Scales, Tensor, scale_dtype, shaped, used_scales
 from .._formats import native_format
 from .._scheme import Scheme, as_scheme
+from .._tensors import percentile as _percentile
+from .._tensors.adapters import Random, Scales, Tensor, scale_dtype, shaped, used_scales
 from . import _autograd
 from ._memory import Memory, check_memory, draw_seed, dtype_name, is_transformed
 

@@ -10,9 +10,9 @@ from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .. import _core
-from .._adapters import Tensor
-from .._direct import Direct, Order
-from .._layout import Layout, dense_order
+from .._tensors.adapters import Tensor
+from .._tensors.direct import Direct, Order
+from .._tensors.layout import Layout, dense_order
 
 # Whether a transform of torch.func is running.
 is_transformed = torch._C._are_functorch_transforms_active

@@ -10,10 +10,10 @@ from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
-from .._adapters import Scales, scale_dtype
 from .._layers.calls import Calls, sample_indices
 from .._layers.quantizer import NOTHING_PENDING, check_started
 from .._scheme import as_scheme
+from .._tensors.adapters import Scales, scale_dtype
 from ._adapter import ADAPTER
 from ._memory import check_memory
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .._layers.framework import Named
 from .._layers.quantizer import Quantizer
+from .._model.framework import Named
 
 
 def _flattened(hook: Any) -> list[Any]:

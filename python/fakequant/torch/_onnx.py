@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.onnx import ONNXProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import _onnx_nodes
-from .._arrays import to_array
-from .._files import Array, PathLike, atomic_path
-from .._layers.deployed import exporting, observed_scales, weight_codes
+from .._export import onnx_nodes
+from .._export.deployed import exporting, observed_scales, weight_codes
+from .._io.files import PathLike, atomic_path
 from .._layers.quantizer import Quantizer, _from_matrix, find_quantizers
 from .._scheme import as_scheme
+from .._tensors.arrays import Array, to_array
 from ._memory import check_memory
 from ._prepare import MODELS, TORCH
 from ._scratch import scratch
@@ -55,7 +55,7 @@ class _Site:
         return type(self.quantizer)._quantize(self.quantizer, x)
 
     def _codes(self, weight: Tensor) -> dict[str, Array]:
-        _onnx_nodes.check_weight(self._scheme)
+        onnx_nodes.check_weight(self._scheme)
         q = weight_codes(self.quantizer, weight)
         fields = {"codes": q.codes, "scale": q.scale, "zero_point": q.zero_point}
         new = {key: to_array(key, each) for key, each in fields.items() if each is not None}
@@ -66,7 +66,7 @@ class _Site:
 
     def _scales(self) -> dict[str, Array]:
         is_dynamic = self.quantizer._plan.observer == "dynamic"
-        _onnx_nodes.check_activation(self._scheme, is_dynamic)
+        onnx_nodes.check_activation(self._scheme, is_dynamic)
         return {} if is_dynamic else observed_scales(self.quantizer)
 
     def placeholder(self, x: Tensor) -> Any:
@@ -83,7 +83,7 @@ class _Site:
         assert x is not None and y.shape is not None and y.dtype
         shape = [each if isinstance(each, int) else None for each in y.shape]
         name = self.name or "quantizer"
-        nodes = _onnx_nodes.Nodes(f"{name}.{call}" if call else name, self._scheme, shape)
+        nodes = onnx_nodes.Nodes(f"{name}.{call}" if call else name, self._scheme, shape)
         if is_constant and self._weights:
             result = nodes.weight(self._weights[call % len(self._weights)], y.dtype)
         else:
@@ -191,7 +191,7 @@ def _trace(
                 kwargs=kwargs,
                 dynamo=True,
                 dynamic_shapes=dynamic_shapes or None,
-                opset_version=_onnx_nodes.OPSET,
+                opset_version=onnx_nodes.OPSET,
                 verbose=False,
                 **names,
             )

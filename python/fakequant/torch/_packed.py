@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._arrays import check_readable, dtype_name, local, obstacle_of
-from .._files import Array
-from .._layers.packed import PackedModels
-from .._layers.storage import Slot
-from .._packed import PLAIN_DTYPES
+from .._export.pack import PackedModels
+from .._export.storage import Slot
+from .._io.packed import PLAIN_DTYPES
+from .._tensors.arrays import Array, check_readable, dtype_name, local, obstacle_of
 from ._prepare import MODELS
 
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._layers.framework import Named
-from .._layers.prepare import Models
 from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, quantize_output
 from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
 from .._layers.settings import Geometry, Settings, Site
-from .._layers.summary import note_run
+from .._model.framework import Named
+from .._model.prepare import Models
+from .._model.summary import note_run
 from . import _offload
 from ._layers import FakeQuantize
 

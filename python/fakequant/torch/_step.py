@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _checks
-from .._layers.step import StepHook
+from .._model.step import StepHook
 from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 

@@ -1,0 +1,276 @@
+"""Collects what each quantizer is shown, and starts its observer from the range that suits it."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from .._calibrator import Calibrator
+from .._io.files import PathLike
+from .._layers.quantizer import Quantizer
+from .._layers.ranges import Ranges, all_or_nothing, clear, distinct, naming, start_from
+from .._layers.settings import Plan
+from .._model.batches import Forward, run_batches
+from .._model.prepare import Models
+from .._scheme import as_scheme
+from .._tensors.adapters import Tensor
+from .._tensors.arrays import Array
+from . import calibration_file
+
+_Model = TypeVar("_Model")
+_Layer = TypeVar("_Layer")
+
+
+@dataclass
+class _Evidence:
+    """What one quantizer has been shown. It can travel between ranks."""
+
+    # Empty for "abs_max", which needs only `largest`, and so serves blocks too. Two for a method
+    # that takes one side of 0 at a time.
+    calibrators: list[Calibrator]
+    is_weight: bool
+    # The observer's `pending` at the end.
+    largest: Array = field(init=False)
+
+    def update(self, x: Tensor) -> None:
+        for side, calibrator in enumerate(self.calibrators):
+            calibrator.update(-x if side else x)
+
+    def merge(self, other: "_Evidence") -> None:
+        self.largest = np.maximum(self.largest, other.largest)
+        for ours, theirs in zip(self.calibrators, other.calibrators, strict=True):
+            ours.merge(theirs)
+
+    def ranges(self) -> Ranges:
+        extremes = self.largest
+        seen = np.atleast_2d(extremes)[0] >= 0
+        if not seen.any():
+            raise ValueError("it was given no finite value")
+        sides = []
+        for result in (each.result() for each in self.calibrators):
+            sides += [result.high] if result.scheme.symmetric else [result.high, -result.low]
+        return Ranges(np.reshape(sides, extremes.shape) if sides else extremes, seen)
+
+
+class Calibration:
+    """One call of `calibrate`."""
+
+    def __init__(
+        self,
+        named_layers: list[tuple[str, Any]],
+        method: str,
+        weight_method: str,
+        percentile: float | None,
+    ) -> None:
+        # Refuses bad options before any batch is used up.
+        self._method = Calibrator("int8", method).method
+        try:
+            self._weight_method = Calibrator("int8", weight_method).method
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"weight_method: {error}") from None
+        taker = weight_method if self._weight_method == "percentile" else method
+        self._percentile = Calibrator("int8", taker, percentile=percentile).percentile
+        self._quantizers = distinct(named_layers)
+        clips = self._weight_method != "abs_max"
+        stateful = {
+            name: each
+            for name, each in self._quantizers.items()
+            if each._observer_if(held=clips or each._held) != "dynamic"
+        }
+        self._targets = {name: each for name, each in stateful.items() if not each.frozen}
+        if stateful and not self._targets:
+            raise ValueError(
+                "nothing to calibrate: every range is frozen; call freeze_observers(model, False)"
+            )
+        if not self._targets:
+            raise ValueError(
+                "nothing to calibrate: every quantizer is dynamic, so it finds its range anew on "
+                "each call. Give weights a weight_method such as 'mse', or give activations "
+                "another observer, such as 'moving_average'."
+            )
+        self._evidence: dict[str, _Evidence] = {}
+
+    def learned_on_ranks(self) -> list[Quantizer]:
+        """Those that were calibrated, and that differ between ranks which did not pool batches."""
+        reached = (self._targets[name] for name in self._evidence)
+        learned = (each for each in reached if each._observer == "learned")
+        return [each for each in learned if each._plan.role != "weight" and each._ranks() > 1]
+
+    def _calibrators(self, plan: Plan) -> list[Calibrator]:
+        argument = "weight_method" if plan.role == "weight" else "method"
+        method = self._weight_method if plan.role == "weight" else self._method
+        scheme = as_scheme(plan.evaluation_scheme)
+        if method == "abs_max":
+            return []
+        if plan.given != "tensor_scale" and scheme.block is not None:
+            raise ValueError(
+                f"a range for each block takes the {argument} 'abs_max', got {method!r}"
+            )
+        if method == "kl" and not scheme.symmetric and plan.lowest == 0:
+            one_side = replace(scheme, symmetric=True, scale_rule=None)
+            return [Calibrator(one_side, method) for _ in range(2)]
+        percentile = self._percentile if method == "percentile" else None
+        return [Calibrator(scheme, method, percentile=percentile)]
+
+    def _hear(self, name: str, x: Tensor) -> None:
+        quantizer = self._targets[name]
+        is_weight, is_first = quantizer._plan.role == "weight", name not in self._evidence
+        # A weight is the same in every batch.
+        if 0 in x.shape or (is_weight and not is_first):
+            return
+        with naming("calibrate", name):
+            x = quantizer._viewed(x)
+            if is_first:
+                if is_weight and self._weight_method != "abs_max":
+                    quantizer._hold(True)
+                if not quantizer._keeps_range():
+                    return
+                self._evidence[name] = _Evidence(self._calibrators(quantizer._plan), is_weight)
+                quantizer._fit(x.shape)
+                clear(quantizer)
+            quantizer._observe(x, "defer")
+            self._evidence[name].update(x)
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        try:
+            for quantizer in self._quantizers.values():
+                quantizer._listener = lambda x: None
+            for name, quantizer in self._targets.items():
+                quantizer._listener = partial(self._hear, name)
+            yield
+        finally:
+            for quantizer in self._quantizers.values():
+                vars(quantizer).pop("_listener", None)
+
+    def _merged(self, ranks: Iterable[dict[str, _Evidence] | str]) -> dict[str, _Evidence]:
+        merged: dict[str, _Evidence] = {}
+        for index, rank in enumerate(ranks):
+            if isinstance(rank, str):
+                raise RuntimeError(f"calibrate failed on rank {index} of the group, with {rank}")
+            for name, evidence in rank.items():
+                if merged.setdefault(name, evidence) is not evidence:
+                    merged[name].merge(evidence)
+        return merged
+
+    def _report_missed(self, reached: Collection[str]) -> None:
+        # A Paddle quanter that turned out to be a weight's is dynamic, and has nothing to miss.
+        waiting = [name for name, each in self._targets.items() if each._keeps_range()]
+        missed = [name or "the layer" for name in waiting if name not in reached]
+        if not reached:
+            raise ValueError(
+                "nothing to calibrate: the batches reached no layer that keeps a range"
+            )
+        if missed:
+            warnings.warn(
+                f"the batches never reached {', '.join(missed)}, whose ranges stay as they were",
+                stacklevel=4,
+            )
+
+    def _refuse_idle_methods(self, merged: dict[str, _Evidence]) -> None:
+        is_weight = {each.is_weight for each in merged.values()}
+        if self._weight_method != "abs_max" and True not in is_weight:
+            raise ValueError(
+                f"weight_method={self._weight_method!r} applies to no layer: the batches reached "
+                "no weight that is quantized and not frozen"
+            )
+        if self._method != "abs_max" and is_weight == {True} and self._weight_method == "abs_max":
+            raise ValueError(
+                f"method={self._method!r} applies to no layer: it is for activations, and only "
+                "weights keep a range. They take weight_method."
+            )
+
+    def _collect(self, feed: Callable[[], None]) -> dict[str, _Evidence]:
+        with self._listening():
+            feed()
+        for name, evidence in self._evidence.items():
+            evidence.largest = self._targets[name]._read_state()["pending"]
+        return self._evidence
+
+    def run(self, feed: Callable[[], None], gather: Callable[[Any], list[Any]]) -> None:
+        """`feed` runs the model on the batches, and `gather` lists a value from every rank."""
+        with all_or_nothing(self._quantizers.values()):
+            try:
+                own = self._collect(feed)
+            except Exception as error:
+                # The other ranks would wait for this one for ever.
+                gather(f"{type(error).__name__}: {error}")
+                raise
+            merged = self._merged(gather(own))
+            self._report_missed(merged)
+            self._refuse_idle_methods(merged)
+            for name, evidence in merged.items():
+                quantizer = self._targets[name]
+                with naming("calibrate", name):
+                    ranges = evidence.ranges()
+                    # Holding 0 would keep a layer that starts from zeros from ever learning.
+                    clips = bool(evidence.calibrators and ranges.extremes.any())
+                    quantizer._hold(quantizer._holds(clips))
+                    if quantizer._observer != "dynamic":
+                        start_from(quantizer, ranges)
+
+
+class Calibrating(Generic[_Layer]):
+    """The public functions, for one framework."""
+
+    def __init__(self, models: Models[_Layer]) -> None:
+        self._models = models
+
+    def calibrate(
+        self,
+        model: _Model,
+        batches: Iterable[Any],
+        method: str = "abs_max",
+        *,
+        percentile: float | None = None,
+        weight_method: str = "abs_max",
+        forward: Forward | None = None,
+        progress: bool = True,
+        process_group: Any = None,
+    ) -> _Model:
+        """Sets the model's ranges from data, and returns the model. Training goes on from them.
+
+        It holds those of a method that clips, unless they are learned. The model runs in float, in
+        evaluation mode. Frozen ranges stay. After an error or Ctrl-C the model is unchanged.
+
+        Args:
+            batches: Each is a tensor, a NumPy array, a dict of keyword arguments, or a tuple or
+                list whose first item is one of those, such as (images, labels).
+            method: "abs_max", "percentile", "mse" or "kl", as for `fakequant.Calibrator`.
+            percentile: For the method of that name. The default is 99.99.
+            weight_method: The same, for weights.
+            forward: Called as `forward(model, batch)`, for batches of any other kind.
+            progress: Whether to show a progress bar.
+            process_group: If given, its ranks pool their batches and get the same ranges.
+        """
+        framework, named = self._models.framework, self._models.named_layers(model)
+        framework.onload(named)
+        calibration = Calibration(named, method, weight_method, percentile)
+        calibration.run(
+            lambda: run_batches(
+                framework, model, batches, forward=forward, progress=progress, title="Calibrating"
+            ),
+            lambda own: [own] if process_group is None else framework.gather(own, process_group),
+        )
+        learned = calibration.learned_on_ranks() if process_group is None else []
+        if learned and self._models.has_replicas(named):
+            for each in learned:
+                each._started_alone = True
+        return model
+
+    def save_calibration(self, model: _Layer, path: PathLike) -> None:
+        """Writes the model's ranges to one safetensors file, whole or not at all."""
+        calibration_file.save(self._models.stored_layers(model), path)
+
+    def load_calibration(self, model: _Model, path: PathLike) -> _Model:
+        """Sets the model's ranges from a file as `calibrate` would, and returns the model.
+
+        Raises:
+            ValueError: The file is damaged, or does not fit a layer. The model is then unchanged.
+        """
+        calibration_file.load(self._models.stored_layers(model), path)
+        return model

@@ -1,0 +1,1 @@
+"""The deployed model, and the files that are written from it."""

@@ -1,0 +1,284 @@
+"""Loads a packed file into a model."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _checks
+from .._io import packed as _packed
+from .._io.files import PathLike, version_of
+from .._layers import checkpoint
+from .._layers.quantizer import STORED, Quantizer
+from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
+from .._model.summary import note_run
+from .._scheme import Scheme, as_scheme
+from .._tensors.arrays import Array, dtype_name
+from .._tensors.functional import Quantized, dequantize
+from .deployed import weight_quantizer
+from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of
+from .unrounding import same_codes
+
+
+class _Described(NamedTuple):
+    """A quantizer of the file."""
+
+    scheme: Scheme
+    observer: str
+    enabled: bool
+    called: bool | None
+    entries: dict[str, Array]
+
+
+def _array(entries: dict[str, Any], name: str, like: Any = None) -> Any:
+    """Takes out a plain tensor, or gives None. `like` is the dtype and shape that it must have."""
+    array = entries.pop(name, None)
+    if isinstance(array, Quantized) or (array is not None and like and _kind(array) != like):
+        raise ValueError(f"{name!r} has the wrong dtype or shape")
+    return array
+
+
+def _kind(entry: Array | Weight) -> tuple[str, tuple[int, ...]]:
+    dtype = entry.codes.dtype if isinstance(entry, Weight) else entry.dtype
+    return dtype.name, entry.shape
+
+
+def _same(first: Array, second: Array) -> bool:
+    return _kind(first) == _kind(second) and first.tobytes() == second.tobytes()
+
+
+def _weight(entries: dict[str, Any], name: str, view: Any) -> Weight:
+    q = entries[name]
+    shape, groups = q.codes.shape, None
+    if view is not None:
+        shape = _packed.as_shape(view["shape"])
+        groups = _checks.integer("transposed_groups", view["transposed_groups"], 0, 2**31)
+        if len(shape) < 3 or math.prod(shape) != q.codes.size or shape[0] % max(groups, 1):
+            raise ValueError(f"codes of shape {q.codes.shape} cannot have the view {view}")
+    rows = (q.range if q.scale is None else q.scale).size
+    extremes = _array(entries, f"{name}:extremes", (q.dtype.name, (rows, 2)))
+    original = _array(entries, f"{name}:original", (q.dtype.name, shape))
+    return Weight(q, shape, groups, extremes, original)
+
+
+def _described(entries: dict[str, Any], name: str, each: Any, version: int) -> _Described:
+    for field in "scale", "range", "zero_point", "tensor_scale":
+        # These are for other readers: the observer's state implies them.
+        entries.pop(f"{name}:{field}", None)
+    keys = () if each["observer"] == "dynamic" else STORED if version > 1 else STORED[:3]
+    state = {key: _array(entries, join(name, key)) for key in keys}
+    for key, values in state.items():
+        if values is None or values.dtype != np.float32:
+            raise ValueError(f"it lacks {join(name, key)!r} in float32")
+    called = None
+    if version > 1:
+        if state and not (np.isfinite(state["range"]) & (state["range"] >= 0)).all():
+            raise ValueError(f"{join(name, 'range')!r} is negative or not finite")
+        numbers = [_checks.integer("a header's item", n, 0, 2**23) for n in each["header"]]
+        state[checkpoint.HEADER] = np.array(numbers, np.float32)
+        called = None if each["called"] is None else _checks.flag("called", each["called"])
+    enabled = _checks.flag("enabled", each["enabled"])
+    return _Described(as_scheme(each["scheme"]), each["observer"], enabled, called, state)
+
+
+def _check_lacks(side: str, kind: str, names: Iterable[str], remedy: str = "") -> None:
+    if lacked := list(names):
+        raise ValueError(f"the {side} lacks the {kind} {min(lacked)!r}{remedy}")
+
+
+class Loading:
+    """Reads the file when it is made."""
+
+    def __init__(self, path: PathLike, contents: Contents, storage: Storage) -> None:
+        self._path, self._contents, self._storage = path, contents, storage
+        entries, metadata = _packed.read(path)
+        if "model" not in metadata:
+            raise ValueError(f"{path} holds tensors but no model; fakequant.load_packed reads it")
+        self._version = version_of(metadata)
+        with _packed.blaming(path):
+            header = json.loads(metadata["model"])
+            framework = header["framework"]
+            self._quantizers = {
+                name: _described(entries, name, each, self._version)
+                for name, each in header["quantizers"].items()
+            }
+            for name in [name for name, each in entries.items() if isinstance(each, Quantized)]:
+                entries[name] = _weight(entries, name, header["views"].get(name))
+            self._extras = {
+                name.removesuffix(":extras"): entries.pop(name)
+                for name, each in list(entries.items())
+                if name.endswith(":extras") and not isinstance(each, Weight)
+            }
+        self._tensors: dict[str, Any] = entries
+        if framework != storage.name:
+            raise ValueError(f"{path} holds a {framework} model, whose layers have other layouts")
+
+    def run(self, undo: ExitStack) -> None:
+        contents, storage = self._contents, self._storage
+        for name, layer in contents.layers.items():
+            with naming("load into", name or "the model"):
+                storage.check_loadable(layer)
+        try:
+            self._check_quantizers()
+            self._check_tensors()
+            for quantizer in contents.quantizers.values():
+                storage.materialize(quantizer, undo)
+            with all_or_nothing(contents.quantizers.values()):
+                for name, quantizer in contents.quantizers.items():
+                    self._restore(name, quantizer)
+                for slots in contents.tensors:
+                    self._fill(slots, undo)
+                # Last, as in a checkpoint: a layer may combine them with its tensors.
+                for name, dumped in self._extras.items():
+                    with naming("load the extra state of", name or "the model"):
+                        storage.load_extras(contents.layers[name], dumped, undo)
+        except ValueError as error:
+            raise ValueError(f"{self._path} does not fit the model: {error}") from None
+
+    def _packed_by(self, name: str) -> Weight | None:
+        """The weight of the quantizer of this name, if it is packed."""
+        found = self._tensors.get(name.removesuffix("_quantizer"))
+        return found if isinstance(found, Weight) and name.endswith("weight_quantizer") else None
+
+    def _check_quantizers(self) -> None:
+        own, saved = self._contents.quantizers, self._quantizers
+        needed = [
+            name
+            for name, each in saved.items()
+            if each.enabled
+            and not self._packed_by(name)
+            and not name.endswith("gradient_quantizer")
+        ]
+        remedy = "; prepare it as the saved model was"
+        _check_lacks("model", "quantizer", (name for name in needed if name not in own), remedy)
+        unknown = [
+            name for name, q in own.items() if name not in saved and not self._packed_by(name)
+        ]
+        lacked = (name for name in unknown if own[name]._plan.role != "gradient")
+        _check_lacks("file", "quantizer", lacked, remedy)
+
+    def _check_tensors(self) -> None:
+        contents, saved = self._contents, self._tensors
+        names = {slot.name for slots in contents.tensors for slot in slots}
+        _check_lacks("model", "tensor", saved.keys() - names)
+        for slots in contents.tensors:
+            # The float values are under one of their names.
+            plain = [each.name for each in slots if not isinstance(saved.get(each.name), Weight)]
+            _check_lacks("file", "tensor", () if saved.keys() & plain else plain)
+        for name, slot in ((each.name, each) for slots in contents.tensors for each in slots):
+            if name in saved:
+                dtype, shape = _kind(saved[name])
+                ours = dtype_name(slot.tensor), self._storage.shape(slot.tensor)
+                if ours not in ((dtype, shape), (dtype, None)):
+                    raise ValueError(
+                        f"{name!r} is {dtype} of shape {shape} in the file, and {ours[0]} of shape "
+                        f"{ours[1]} in the model"
+                    )
+        extras = {name for name, each in contents.extras.items() if each}
+        _check_lacks("model", "extra state of", self._extras.keys() - extras)
+        if self._version > 1:
+            _check_lacks("file", "extra state of", extras - self._extras.keys())
+
+    def _restore(self, name: str, quantizer: Quantizer) -> None:
+        saved = self._quantizers.get(name)
+        if saved is None:
+            if weight := self._packed_by(name):
+                _start_from_scales(quantizer, weight.codes)
+            return
+        if self._packed_by(name) and not _can_round_as(quantizer, saved):
+            # Its weight gets the rounded values, which it would round again.
+            quantizer.enabled = False
+            return
+        with naming("load", name):
+            new = checkpoint.migrated(quantizer, saved.entries, saved.scheme.symmetric)
+            checkpoint.restore(quantizer, new._replace(enabled=saved.enabled))
+        theirs = {"scheme": str(saved.scheme), "observer": saved.observer}
+        ours = rounding_of(quantizer)
+        if self._version == 1 and quantizer._plan.transposed_groups and saved.scheme.block is None:
+            # The channels of a grouped transposed convolution were those of another axis.
+            theirs["scheme"] = str(dataclasses.replace(saved.scheme, axis=quantizer._plan.axis))
+        if theirs != ours and quantizer._plan.role != "gradient":
+            raise ValueError(
+                f"{name!r} has {theirs} in the file, and {ours} in the model; prepare it as the "
+                "saved model was"
+            )
+        if saved.called is not None:
+            quantizer._has_run = saved.called
+            note_run([quantizer])
+
+    def _suits(self, slot: Slot, values: Array) -> bool:
+        """Whether a packed layer with this weight computes what the saved one did."""
+        weight, quantizer = self._tensors[slot.name], weight_quantizer(slot.layer)
+        if quantizer is None or not quantizer.enabled:
+            return _same(values, next(weight.candidates()))
+        codes = codes_of(quantizer, self._storage.tensor(values, slot.tensor))
+        if self._version > 1:
+            return same_codes(weight.codes, codes)
+        # The quantizer may have any scheme.
+        ours = Weight(codes, weight.shape, quantizer._plan.transposed_groups)
+        return _same(ours.shaped(dequantize(codes)), next(weight.candidates()))
+
+    def _find(self, slots: list[Slot]) -> Array | None:
+        options = self._tensors[slots[0].name].candidates()
+        return next((each for each in options if all(self._suits(s, each) for s in slots)), None)
+
+    def _own_values(self, slot: Slot) -> Array:
+        if (values := self._find([slot])) is not None:
+            return values
+        quantizer = weight_quantizer(slot.layer)
+        if self._version > 1 or quantizer is None:
+            raise ValueError(f"{slot.name!r} is damaged, or is tied to a tensor only in the file")
+        # Version 1 lacks what it would take to round this weight again.
+        quantizer.enabled = False
+        weight: Weight = self._tensors[slot.name]
+        return next(weight.candidates())
+
+    def _fill(self, slots: list[Slot], undo: ExitStack) -> None:
+        saved = self._tensors
+        packed = [each for each in slots if isinstance(saved.get(each.name), Weight)]
+        plain = [each.name for each in slots if isinstance(saved.get(each.name), np.ndarray)]
+        if plain:
+            values = saved[plain[0]]
+            for name in plain[1:]:
+                if not _same(values, saved[name]):
+                    raise ValueError(f"{plain[0]!r} and {name!r} are tied only in the model")
+        elif len(packed) > 1 and (values := self._find(packed)) is not None:
+            packed = []
+        else:
+            values = self._own_values(packed.pop(0))
+        for slot in packed:
+            if not self._suits(slot, values):
+                # It has no quantizer to round what the others need in float.
+                own = self._storage.parameter(self._own_values(slot), slot.tensor)
+                undo.callback(setattr, slot.layer, slot.key, slot.tensor)
+                setattr(slot.layer, slot.key, own)
+                slots = [each for each in slots if each is not slot]
+        with naming("load", slots[0].name):
+            self._storage.assign(slots, values, undo)
+
+
+def _can_round_as(quantizer: Quantizer, saved: _Described) -> bool:
+    """Once it has the file's symmetry, and holds a calibrated range if the file's did."""
+    settings = quantizer._settings.with_symmetry(saved.scheme.symmetric)
+    plans = (
+        settings.replan(quantizer._plan, quantizer._for_paddle, held) for held in (False, True)
+    )
+    theirs = str(saved.scheme), saved.observer
+    return any((each.evaluation_scheme, each.observer) == theirs for each in plans)
+
+
+def _start_from_scales(quantizer: Quantizer, q: Quantized) -> None:
+    """Version 1 has no state for the quantizer of a packed weight."""
+    checkpoint.restore(quantizer, checkpoint.migrated(quantizer, {}, q.scheme.symmetric))
+    if not quantizer._keeps_range():
+        return
+    clear(quantizer)
+    if q.scheme.symmetric and not q.scheme._has_two_levels:
+        ranges = q.scale * q.scheme._native.format.max if q.range is None else q.range
+        ranges = checkpoint.for_each_group(quantizer, np.ravel(ranges))
+        if len(ranges) == quantizer._groups() and np.isfinite(ranges).all():
+            start_from(quantizer, Ranges(ranges, np.ones(len(ranges), bool)))

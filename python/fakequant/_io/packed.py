@@ -1,0 +1,219 @@
+"""Packed codes and scales in a safetensors file. docs/packed.md gives the layout."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._scheme import Scheme, as_scheme
+from .._tensors import arrays as _arrays
+from .._tensors.adapters import FLOAT_DTYPES, Tensor, adapter_for, scale_dtype
+from .._tensors.arrays import Array, numpy_dtype
+from .._tensors.functional import Quantized
+from . import bits
+from .files import PathLike, load_tensors, save_tensors
+
+_KIND, _VERSION = "packed", 2
+_FIRST_DTYPES = (
+    *FLOAT_DTYPES,
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    "bool",
+)
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# safetensors does not give these to NumPy, so their bit patterns or their parts are stored.
+_PATTERNS = {
+    "bfloat16": "uint16",
+    **{f"float8_{each}": "uint8" for each in _FLOAT8},
+    "complex64": "float32",
+    "complex128": "float64",
+}
+PLAIN_DTYPES = (*_FIRST_DTYPES, *(each for each in _PATTERNS if each not in _FIRST_DTYPES))
+
+
+def _storage(dtype: str) -> str:
+    return _PATTERNS.get(dtype, dtype)
+
+
+def _step_field(scheme: Scheme) -> str:
+    return "range" if scheme.arithmetic == "paddle" else "scale"
+
+
+def _whole_steps(stored: Array, scheme: Scheme, tensor_scale: Array | None, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        steps = stored.view(numpy_dtype(scheme.scale_format)).astype(dtype)
+        return steps if tensor_scale is None else np.asarray(steps * tensor_scale)
+
+
+def _narrowed(steps: Array, scheme: Scheme, tensor_scale: Array | None) -> Array:
+    """In the scheme's scale format, unless they were given and lie off its grid."""
+    if scheme.scale_format == "float32":
+        return steps
+    with np.errstate(all="ignore"):
+        inner = steps if tensor_scale is None else np.asarray(steps / tensor_scale)
+        narrow = inner.astype(numpy_dtype(scheme.scale_format)).view(_storage(scheme.scale_format))
+    restored = _whole_steps(narrow, scheme, tensor_scale, steps.dtype.name)
+    return narrow if np.array_equal(restored, steps, equal_nan=True) else steps
+
+
+def _check_steps(name: str, steps: Array, scheme: Scheme) -> None:
+    # A power of two is NaN for a block that held NaN.
+    is_marked = np.isnan(steps) & (scheme.scale_format == "float8_e8m0fnu")
+    least = steps >= 0 if name.endswith("range") else steps > 0
+    if not ((np.isfinite(steps) & least) | is_marked).all():
+        raise ValueError(f"{name} must be finite and positive")
+
+
+def _field(q: Quantized, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
+    value = getattr(q, name)
+    if value is None:
+        raise ValueError(f"its scheme '{q.scheme}' needs a {name}")
+    array = np.asarray(
+        _arrays.to_array(f"its {name}", value) if hasattr(value, "dtype") else value, dtype
+    )
+    if array.shape not in (shape, ()):
+        raise ValueError(f"its {name} must have shape {shape}, got {array.shape}")
+    if name != "zero_point":
+        _check_steps(f"its {name}", array, as_scheme(q.scheme))
+    return np.broadcast_to(array, shape)
+
+
+def _pack(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Its description, and its arrays by their suffixes."""
+    scheme, codes = as_scheme(q.scheme), _arrays.to_array("its codes", q.codes)
+    format, dtype = scheme._native.format, adapter_for("codes", q.codes).dtype_name(q.dtype)
+    if codes.dtype != format.code_dtype or dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"it needs {format.code_dtype} codes and a float dtype, got {codes.dtype} and {dtype}"
+        )
+    groups, wide = tuple(scheme._native.scale_shape(codes.shape)), scale_dtype(dtype)
+    arrays = {":codes": bits.pack(codes, format)}
+    if scheme._has_two_levels and q.tensor_scale is not None:
+        arrays[":tensor_scale"] = _field(q, "tensor_scale", wide, ())
+    step = _step_field(scheme)
+    steps = _field(q, step, wide, groups)
+    arrays[":" + step] = _narrowed(steps, scheme, arrays.get(":tensor_scale"))
+    if not scheme.symmetric:
+        arrays[":zero_point"] = bits.pack(_field(q, "zero_point", "int32", groups), format)
+    return {"dtype": dtype, "shape": codes.shape, "scheme": str(scheme)}, arrays
+
+
+def _plain(name: str, tensor: Tensor) -> tuple[dict[str, Any], dict[str, Array]]:
+    _arrays.check_readable(repr(name), tensor)
+    if (dtype := _arrays.dtype_name(tensor)) not in PLAIN_DTYPES:
+        raise TypeError(f"{name!r} must be one of {', '.join(PLAIN_DTYPES)}, got {dtype}")
+    array = _arrays.to_array(repr(name), tensor)
+    parts = array[..., None] if array.dtype.kind == "c" else array
+    return {"dtype": dtype, "shape": array.shape}, {"": parts.view(_storage(dtype))}
+
+
+def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    index, stored = {}, {}
+    for name, value in tensors.items():
+        _checks.text("each name in tensors", name)
+        try:
+            packs = isinstance(value, Quantized)
+            index[name], arrays = _pack(value) if packs else _plain(name, value)
+        except ValueError as error:
+            raise ValueError(f"cannot pack {name!r}: {error}") from None
+        for suffix, array in arrays.items():
+            if name + suffix in stored or name + suffix == "__metadata__":
+                raise ValueError(f"cannot pack {name!r}: the name {name + suffix!r} is taken")
+            stored[name + suffix] = array
+    # The lowest that can hold the content, for the sake of older readers.
+    is_first = not metadata and all(each["dtype"] in _FIRST_DTYPES for each in index.values())
+    version = 1 if is_first else _VERSION
+    save_tensors(path, _KIND, version, stored, {**metadata, "tensors": json.dumps(index)})
+
+
+def _take(stored: dict[str, Array], name: str, shape: tuple[int, ...], *dtypes: str) -> Array:
+    array = stored.pop(name)
+    if array.shape != shape or array.dtype.name not in dtypes:
+        raise ValueError(
+            f"{name!r} must be {' or '.join(dtypes)} of shape {shape}, got {array.dtype} of shape "
+            f"{array.shape}"
+        )
+    return array
+
+
+def _unpack(
+    stored: dict[str, Array], name: str, shape: tuple[int, ...], dtype: str, scheme: Scheme
+) -> Quantized:
+    format, wide = scheme._native.format, scale_dtype(dtype)
+
+    def codes(suffix: str, shape: tuple[int, ...]) -> Array:
+        count = math.prod(shape)
+        stream = _take(stored, name + suffix, (bits.packed_size(count, format),), "uint8")
+        return bits.unpack(stream, count, format).reshape(shape)
+
+    fields: dict[str, Any] = {"codes": codes(":codes", shape)}
+    groups, step = tuple(scheme._native.scale_shape(shape)), _step_field(scheme)
+    if scheme._has_two_levels and name + ":tensor_scale" in stored:
+        fields["tensor_scale"] = _take(stored, name + ":tensor_scale", (), wide)
+    narrow = _storage(scheme.scale_format)
+    fields[step] = _take(stored, f"{name}:{step}", groups, *dict.fromkeys((narrow, wide)))
+    if fields[step].dtype != wide:
+        fields[step] = _whole_steps(fields[step], scheme, fields.get("tensor_scale"), wide)
+    for field in fields.keys() - {"codes"}:
+        _check_steps(f"{name}:{field}", fields[field], scheme)
+    if not scheme.symmetric:
+        fields["zero_point"] = codes(":zero_point", groups).astype(np.int32)
+    return Quantized(scheme=scheme, dtype=numpy_dtype(dtype), **fields)
+
+
+def as_shape(lengths: Any) -> tuple[int, ...]:
+    return tuple(_checks.integer("a length", each, 0, 2**48) for each in lengths)
+
+
+def _entry(stored: dict[str, Array], name: str, description: Any) -> Array | Quantized:
+    dtype, shape = description["dtype"], as_shape(description["shape"])
+    if dtype not in (FLOAT_DTYPES if "scheme" in description else PLAIN_DTYPES):
+        raise ValueError(f"{name!r} has the dtype {dtype!r}")
+    if "scheme" in description:
+        return _unpack(stored, name, shape, dtype, as_scheme(description["scheme"]))
+    parts = (*shape, 2) if dtype.startswith("complex") else shape
+    return _take(stored, name, parts, _storage(dtype)).view(numpy_dtype(dtype)).reshape(shape)
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Turns any fault of a file's JSON, which can have any structure, into one error."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks {error}") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def read(path: PathLike) -> tuple[dict[str, Any], dict[str, str]]:
+    stored, metadata = load_tensors(path, _KIND, _VERSION)
+    with blaming(path):
+        index = json.loads(metadata["tensors"])
+        entries = {name: _entry(stored, name, each) for name, each in index.items()}
+        if stored:
+            raise ValueError(f"nothing describes {min(stored)!r}")
+    return entries, metadata
+
+
+def save_packed(tensors: Mapping[str, Any], path: PathLike) -> None:
+    """Writes named tensors of any framework to one safetensors file, whole or not at all.
+
+    A `Quantized` takes its format's bits for each code, and its scale format's for each scale.
+    Other tensors are stored as they are.
+    """
+    if not isinstance(tensors, Mapping):
+        raise _checks.wrong_type("tensors", "a dict from names to tensors or Quantized", tensors)
+    write(path, tensors, {})
+
+
+def load_packed(path: PathLike) -> dict[str, Any]:
+    """Reads a packed file into NumPy arrays, and `Quantized` that hold NumPy arrays.
+
+    Raises:
+        ValueError: The file is damaged, of another kind, or from a later version.
+    """
+    return read(path)[0]

@@ -1,0 +1,1 @@
+"""Whole models of any framework: their table of sites, and the functions that change it."""

@@ -1,0 +1,102 @@
+"""What the functions on whole models need to know of a framework."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from .._layers.quantizer import Quantizer
+from .._layers.settings import Geometry, Settings, Site
+
+Named = list[tuple[str, Any]]
+
+
+class Framework(Protocol):
+    def named_layers(self, model: Any) -> Named:
+        """The model and all its sublayers, each under every name that it has."""
+
+    def own_parameters(self, layer: Any) -> Iterable[str]: ...
+
+    def stock_class(self, layer: Any) -> Any:
+        """The linear or convolution class that the layer derives from, or None."""
+
+    def geometry(self, layer: Any) -> Geometry:
+        """Of a layer that has a stock class."""
+
+    def obstacle(self, layer: Any) -> str | None:
+        """Why a layer stays in float, if for a reason that only this framework has."""
+
+    def rounding(self, layer: Any) -> str | None:
+        """Describes a layer that rounds its input but is no `Quantizer`."""
+
+    def bypassed(self, parent: Any) -> Iterable[Any]:
+        """The sublayers whose weights `parent` is known to use without calling them."""
+
+    def is_callable(self, layer: Any) -> bool:
+        """Whether calling the layer runs its hooks. A container may have no forward."""
+
+    def compiled_parts(self, layer: Any) -> Iterable[Any]:
+        """The layer or sublayers whose quantizers it may run without their noticing."""
+
+    def inner_forward(self, layer: Any) -> Any:
+        """What the layer's `forward` calls, inside the wrappers that `set_class` can reach into."""
+
+    def own_class(self, layer: Any) -> type:
+        """Its class, apart from any that the framework has derived from that."""
+
+    def set_class(self, layer: Any, own: type) -> None:
+        """Replaces `own_class`, and `inner_forward` if that came from it."""
+
+    def output_mixins(self, layer: Any) -> tuple[type, ...]:
+        """What the class of a layer derives from when its output is rounded."""
+
+    def before_change(self, named: Named, new: list[Quantizer]) -> None:
+        """Makes graphs and wrappers follow `prepare` or `unprepare`, or raises ValueError."""
+
+    def has_replicas(self, layer: Any) -> bool:
+        """Whether it is a wrapper that averages gradients over ranks."""
+
+    def onload(self, named: Named) -> None:
+        """Brings back the state of quantizers that were offloaded with the weights."""
+
+    def watch_first_run(self, model: Any) -> None:
+        """Has `note_run` called after the model's next eager call. `open_shortcuts` undoes it."""
+
+    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
+        """A new one, where the first of these layers that has a parameter runs."""
+
+    def attach_output(self, layer: Any, quantizer: Quantizer) -> None:
+        """Fills OUTPUT_SLOT, and hooks `quantize_output`."""
+
+    def detach_output(self, layer: Any) -> None: ...
+
+    def close_shortcuts(self, model: Any) -> None:
+        """Turns off the paths that would sometimes go around a prepared layer."""
+
+    def open_shortcuts(self, model: Any) -> None: ...
+
+    def unwrapped(self, model: Any) -> Any:
+        """The model inside any compiler's or data-parallel wrapper, which lengthens its names."""
+
+    def is_grad_enabled(self) -> bool: ...
+
+    def set_grad_enabled(self, enabled: bool) -> None: ...
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """Within it, a compiled model runs its Python code."""
+
+    def is_tensor(self, value: object) -> bool: ...
+
+    def as_input(self, value: Any, model: Any) -> Any:
+        """A tensor or an array as a tensor on the model's device, and anything else as it is.
+
+        An array of floats takes the dtype of the model's weights, since NumPy's default is float64.
+        """
+
+    def gather(self, value: Any, process_group: Any) -> list[Any]:
+        """What every rank passed, in their order."""
+
+
+def inside(named: Named, parents: Iterable[str]) -> Named:
+    """The layers of these names, and all those within them."""
+    prefixes = tuple(f"{name}." if name else "" for name in parents)
+    return [(name, layer) for name, layer in named if f"{name}.".startswith(prefixes)]

@@ -1,0 +1,1 @@
+"""Single tensors of any framework, and their route to the native code."""

@@ -1,0 +1,222 @@
+"""What the public functions need from a framework, and how they find it for a tensor."""
+
+import functools
+import importlib
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from .. import _checks, _core
+from .._scheme import Scheme
+
+Tensor: TypeAlias = Any
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+NUMBER_TYPES = frozenset({type(None), int, float})
+
+
+class Scales(NamedTuple):
+    """Tensors of x's kind and device, or None. The first three have the scheme's scale shape."""
+
+    scale: Tensor = None
+    range: Tensor = None
+    zero_point: Tensor = None
+    tensor_scale: Tensor = None
+
+
+class Numbers(Scales):
+    """Scales that hold no tensor: each is None, or one Python number for every group.
+
+    They have nothing to convert, lend, reorder, save or differentiate.
+    """
+
+    __slots__ = ()
+
+
+class Random(NamedTuple):
+    seed: int = 0
+    # An int64 tensor of one, on x's device, which stands in for `seed`.
+    seed_tensor: Tensor = None
+    offset: int = 0
+    bits: int = 23
+
+
+class Adapter(Protocol):
+    """One framework. Its module holds an instance named ADAPTER.
+
+    The public functions have checked the plain arguments, x's dtype, the scales' shapes, and that
+    `out`, if it is not None, has x's kind, dtype and shape. The native kernels check the rest.
+    """
+
+    is_traced: bool
+    """If so, it gets formats by name, and scales that `shaped` has not seen."""
+
+    def dtype_name(self, dtype: Any) -> str:
+        """NumPy's name for one of the framework's dtypes."""
+
+    def takes_numbers(self, x: Tensor) -> bool:
+        """Whether `fake_quantize` takes `Numbers` other than None beside x."""
+
+    def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
+        """A number, sequence or tensor, as a tensor of `dtype` on the device of `like`."""
+
+    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """A tensor of one element, repeated to fill `shape`."""
+
+    def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
+        """Random's first two fields: from a tensor of one integer or, for None, a fresh draw."""
+
+    def cast(
+        self,
+        x: Tensor,
+        format: _core.Format,
+        rounding: str,
+        saturate: bool,
+        random: Random,
+        out: Tensor,
+    ) -> Tensor: ...
+
+    def try_fake_quantize(
+        self,
+        x: Tensor,
+        scheme: Scheme,
+        values: tuple[Any, ...],
+        random: Random,
+        clipped: bool,
+        out: Tensor,
+    ) -> Tensor:
+        """The usual call, with the four scales as the caller gave them, and no checks in Python.
+
+        None, with nothing done, if an argument needs them, a conversion or a copy.
+        """
+
+    def fake_quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
+    ) -> Tensor: ...
+
+    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+        """A copy of x, whose gradient is fake-quantized where it is finite."""
+
+    def quantize(
+        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
+    ) -> tuple[Tensor, Scales]:
+        """The codes, and the scales that `used_shapes` lists. Zero points are int32."""
+
+    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
+        """`dtype` is the framework's own."""
+
+
+def scale_dtype(dtype_name: str) -> str:
+    return "float64" if dtype_name == "float64" else "float32"
+
+
+@functools.lru_cache(maxsize=1024)
+def scale_shape(scheme: _core.Scheme, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(scheme.scale_shape(shape))
+
+
+def shaped(
+    broadcast: Callable[[Tensor, tuple[int, ...]], Tensor], x: Tensor, scheme: Scheme, given: Scales
+) -> Scales:
+    """Checks that the scheme and the scales fit x, and repeats a single number for every group."""
+    groups = scale_shape(scheme._native, tuple(x.shape))
+    for index, tensor in enumerate(given):
+        if tensor is None:
+            continue
+        name, shape = Scales._fields[index], tuple(tensor.shape)
+        expected = () if name == "tensor_scale" else groups
+        if shape == expected:
+            continue
+        if not shape or (not expected and math.prod(shape) == 1):
+            given = given._replace(**{name: broadcast(tensor, expected)})
+        # A length below 0 is one that a static graph learns only when it runs.
+        elif min(tuple(x.shape) + shape) >= 0:
+            raise ValueError(
+                f"{name} must be one number or have shape {expected}, for scheme '{scheme}' "
+                f"and x of shape {tuple(x.shape)}, got shape {shape}"
+            )
+    return given
+
+
+def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
+    """The shape of each of the scales that `quantize` returns, or None where it returns none."""
+    return used_scales(scheme, scale_shape(scheme._native, tuple(shape)), given)
+
+
+def used_scales(scheme: Scheme, groups: tuple[int, ...], given: Scales) -> Scales:
+    """The same, from the shape of the groups."""
+    by_range = scheme.arithmetic == "paddle"
+    two_levels = scheme._has_two_levels and (given.scale is None or given.tensor_scale is not None)
+    return Scales(
+        None if by_range else groups,
+        groups if by_range else None,
+        None if scheme.symmetric else groups,
+        () if two_levels else None,
+    )
+
+
+# For each framework: where its tensor types are, and its adapter's module. A framework that has not
+# been imported has made no tensor, so none is imported here.
+_FRAMEWORKS = (
+    ("numpy", ("ndarray", "generic"), ".numpy_adapter"),
+    ("torch", ("Tensor",), "..torch._adapter"),
+    ("paddle", ("Tensor",), "..paddle._adapter"),
+    ("paddle.pir", ("Value",), "..paddle._adapter"),
+)
+_by_type: dict[type, Adapter] = {}
+# The torch adapter sets this. It gives the adapter for a tensor in a call on x that torch traces.
+find_traced: Callable[[object, object], Adapter | None] | None = None
+
+
+def find_adapter(value: object) -> Adapter | None:
+    """The one that reads a tensor's values at once."""
+    adapter = _by_type.get(type(value))
+    if adapter is not None:
+        return adapter
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(value, masked.MaskedArray):
+        return None  # Its hidden values would set the scales.
+    for framework, types, home in _FRAMEWORKS:
+        module = sys.modules.get(framework)
+        if module and isinstance(value, tuple(getattr(module, name) for name in types)):
+            _by_type[type(value)] = importlib.import_module(home, __package__).ADAPTER
+            return _by_type[type(value)]
+    return None
+
+
+def find_caller(value: object, x: object) -> Adapter | None:
+    """The adapter for an argument of a public function of x, which a tracer may have to record."""
+    # First, so that a compiled function does not depend on what the table holds.
+    if find_traced is not None and (adapter := find_traced(value, x)) is not None:
+        return adapter
+    if (adapter := _by_type.get(type(value))) is not None:
+        return adapter
+    # This may load the torch adapter.
+    adapter = find_adapter(value)
+    return (find_traced and find_traced(value, x)) or adapter
+
+
+def is_symbol(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+
+
+def symbolic_call(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """For an x that has no adapter. torch.fx's symbols have no dtype, so it records the call."""
+    arguments = {name: variables[name] for name in inspect.signature(function).parameters}
+    x = arguments.pop(name := next(iter(arguments)))
+    if not is_symbol(x):
+        raise not_a_tensor(name, x)
+    return x.tracer.create_proxy("call_function", function, (x,), arguments)
+
+
+def not_a_tensor(name: str, value: object) -> TypeError:
+    return _checks.wrong_type(name, "a NumPy array, a Paddle tensor or a torch tensor", value)
+
+
+def adapter_for(name: str, tensor: object) -> Adapter:
+    adapter = find_adapter(tensor)
+    if adapter is None:
+        raise not_a_tensor(name, tensor)
+    return adapter

@@ -1,0 +1,299 @@
+"""The public functions on tensors. They check arguments, then hand over to x's framework."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import _checks, _core
+from .._formats import FormatLike, name_of, native_format
+from .._scheme import Scheme, SchemeLike, as_scheme
+from .._tracing import constant
+from .adapters import (
+    FLOAT_DTYPES,
+    NUMBER_TYPES,
+    Adapter,
+    Numbers,
+    Random,
+    Scales,
+    Tensor,
+    find_caller,
+    is_symbol,
+    not_a_tensor,
+    scale_dtype,
+    shaped,
+    symbolic_call,
+)
+from .direct import Direct
+
+T = TypeVar("T")
+
+ESTIMATORS = ("identity", "clipped")
+_NO_SCALES = Numbers()
+_NO_RANDOM = Random()
+_rounding_name = constant(_core.rounding_name)
+# For calls that are not traced: these answer in a tenth of the time of `constant`'s functions.
+_eager_format = lru_cache(maxsize=256)(native_format)
+_eager_scheme = lru_cache(maxsize=256)(as_scheme)
+
+
+def _not_float(name: str, dtype: str) -> TypeError:
+    return TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
+
+
+def _check_values(adapter: Adapter, name: str, tensor: Tensor) -> None:
+    """Comes before any use of the shape, which a lazy or nested tensor lacks."""
+    if not adapter.is_traced and isinstance(adapter, Direct):
+        adapter.check(name, tensor)
+
+
+def _checked_dtype(adapter: Adapter, x: Tensor, out: Tensor = None) -> str:
+    dtype = adapter.dtype_name(x.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise _not_float("x", dtype)
+    if out is not None:
+        if find_caller(out, x) is not adapter:
+            raise _checks.wrong_type("out", f"of x's kind, {type(x).__name__}", out)
+        if adapter.dtype_name(out.dtype) != dtype:
+            raise TypeError(f"out must be {dtype}, as x is, got {adapter.dtype_name(out.dtype)}")
+        _check_values(adapter, "x", x)
+        _check_values(adapter, "out", out)
+        if tuple(out.shape) != tuple(x.shape):
+            raise ValueError(f"out must have shape {tuple(x.shape)}, got {tuple(out.shape)}")
+    return dtype
+
+
+def _random(
+    adapter: Adapter, x: Tensor, rounding: str, seed: Any, offset: int, bits: int | None
+) -> Random:
+    stochastic = rounding == "stochastic"
+    if not stochastic and seed is None and bits is None and type(offset) is int and offset == 0:
+        return _NO_RANDOM
+    offset = _checks.integer("offset", offset, 0, 2**64 - 1)
+    bits = 23 if bits is None else _checks.integer("random_bits", bits, 1, 23)
+    if isinstance(seed, numbers.Number):
+        return Random(
+            _checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64, None, offset, bits
+        )
+    if seed is not None:
+        if find_caller(seed, x) is not adapter or "int" not in adapter.dtype_name(seed.dtype):
+            raise _checks.wrong_type("seed", "an integer, or an integer tensor of x's kind", seed)
+        if math.prod(seed.shape) != 1:
+            raise ValueError(f"seed must have one element, got shape {tuple(seed.shape)}")
+    return Random(*adapter.random(seed, x), offset, bits) if stochastic else _NO_RANDOM
+
+
+def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
+    """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
+    _check_values(adapter, "x", x)
+    wide = scale_dtype(dtype)
+    scale, range, zero_point, tensor_scale = values
+    convert = adapter.as_scales
+    if not adapter.is_traced:
+        convert = partial(_core.in_default_float_environment, convert)
+    if scale is not None:
+        scale = convert("scale", scale, wide, x)
+    if range is not None:
+        range = convert("range", range, wide, x)
+    if zero_point is not None:
+        # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
+        learned = getattr(zero_point, "requires_grad", False)
+        zero_point = convert("zero_point", zero_point, wide, x)
+        if learned:
+            # A cast rounds and clamps, and passes the gradient straight through.
+            zero_point = cast(zero_point, scheme._format_name)
+    if tensor_scale is not None:
+        tensor_scale = convert("tensor_scale", tensor_scale, wide, x)
+    given = Scales(scale, range, zero_point, tensor_scale)
+    if adapter.is_traced:
+        return given
+    return shaped(adapter.broadcast, x, scheme, given)
+
+
+def cast(
+    x: T,
+    format: FormatLike,
+    *,
+    rounding: str = "nearest_even",
+    saturate: bool = True,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+    out: T | None = None,
+) -> T:
+    """Rounds each value into `format`, once and with no scale, and keeps x's dtype.
+
+    `rounding` is "nearest_even", "nearest_away", "nearest_zero", "toward_zero", "up", "down" or
+    "stochastic". With `saturate`, overflow and inf give the format's bound. Element i takes draw
+    `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
+    """
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(cast, locals())  # type: ignore[no-any-return]
+    _checked_dtype(adapter, x, out)
+    if type(rounding) is not str or rounding != "nearest_even":
+        rounding = _rounding_name(_checks.text("rounding", rounding))
+    is_eager_text = not adapter.is_traced and type(format) is str
+    native: Any = _eager_format(format) if is_eager_text else native_format(format)
+    if adapter.is_traced:
+        native = name_of(format)
+    saturate = saturate is True or _checks.flag("saturate", saturate)
+    random = _random(adapter, x, rounding, seed, offset, random_bits)
+    result: T = adapter.cast(x, native, rounding, saturate, random, out)
+    return result
+
+
+def _is_clipped(estimator: str) -> bool:
+    name = _checks.text("estimator", estimator).strip().lower()
+    if name not in ESTIMATORS:
+        raise ValueError(f"estimator must be 'identity' or 'clipped', got {estimator!r}")
+    return name == "clipped"
+
+
+def fake_quantize(
+    x: T,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    estimator: str | None = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+    out: T | None = None,
+) -> T:
+    """Quantizes x by `scheme` and dequantizes it again.
+
+    `scale` is the step between codes, and `range` the magnitude that a symmetric scheme must cover.
+    With neither, scales are computed from x's finite values. `estimator` is "identity", which
+    copies the gradient, or "clipped", which zeroes it where the code was clamped and is the default
+    when `scale` or `range` is given. A `scale`, `range` or `zero_point` that requires a gradient
+    gets that of LSQ.
+    """
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(fake_quantize, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x, out)
+    is_eager_text = not adapter.is_traced and type(scheme) is str
+    scheme = _eager_scheme(scheme) if is_eager_text else as_scheme(scheme)
+    computed = scale is None and range is None
+    clipped = not computed if estimator is None else _is_clipped(estimator)
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    values = scale, range, zero_point, tensor_scale
+    result: T = adapter.try_fake_quantize(x, scheme, values, random, clipped, out)
+    if result is not None:
+        return result
+    given: Scales
+    if computed and zero_point is None and tensor_scale is None:
+        given = _NO_SCALES
+    elif adapter.takes_numbers(x) and NUMBER_TYPES.issuperset(map(type, values)):
+        given = Numbers._make(values)
+    else:
+        given = _scales(adapter, x, dtype, scheme, *values)
+    result = adapter.fake_quantize(x, scheme, given, random, clipped, out)
+    return result
+
+
+@constant
+def _rehearse(scheme: str, rank: int, *is_given: bool) -> None:
+    """Quantizes one value, so that the kernel refuses now what it would in the backward pass."""
+    ones = {name: 1.0 for name, given in zip(Scales._fields, is_given, strict=True) if given}
+    fake_quantize(np.ones((1,) * rank), scheme, seed=0, **ones)  # type: ignore[arg-type]
+
+
+def quantize_gradient(
+    x: T,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+) -> T:
+    """Returns a copy of x, and applies `fake_quantize` to the gradient on its way back to x.
+
+    NaN and inf in the gradient stay as they are, so that loss scaling still sees an overflow. The
+    scales are constants. They are read, and a missing seed is drawn, in this call.
+    """
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(quantize_gradient, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x)
+    scheme = as_scheme(scheme)
+    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    _rehearse(scheme._text, x.ndim, *[each is not None for each in given])  # type: ignore[attr-defined]
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    result: T = adapter.quantize_gradient(x, scheme, given, random)
+    return result
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Real codes and what turns them back into values. A field that does not apply is None."""
+
+    codes: Any
+    """An integer's value in the smallest dtype that holds it, or a float's bit pattern."""
+    scheme: Scheme
+    dtype: Any
+    """The dtype of the values."""
+    scale: Any = None
+    """The whole step between codes, `tensor_scale` included."""
+    range: Any = None
+    """In place of `scale`, under Paddle's arithmetic."""
+    zero_point: Any = None
+    tensor_scale: Any = None
+
+
+def quantize(
+    x: Any,
+    scheme: SchemeLike,
+    *,
+    scale: Any = None,
+    range: Any = None,
+    zero_point: Any = None,
+    tensor_scale: Any = None,
+    seed: Any = None,
+    offset: int = 0,
+    random_bits: int | None = None,
+) -> Quantized:
+    """The codes and scales behind `fake_quantize`. They take no part in autograd."""
+    if (adapter := find_caller(x, x)) is None:
+        return symbolic_call(quantize, locals())  # type: ignore[no-any-return]
+    dtype = _checked_dtype(adapter, x)
+    scheme = as_scheme(scheme)
+    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
+    codes, used = adapter.quantize(x, scheme, given, random)
+    return Quantized(codes, scheme, x.dtype, *used)
+
+
+@constant
+def _code_dtype(scheme: str) -> str:
+    return as_scheme(scheme)._native.format.code_dtype
+
+
+def dequantize(q: Quantized) -> Any:
+    """The values that `fake_quantize` gives for the arguments that made `q`."""
+    if not isinstance(q, Quantized):
+        if is_symbol(q):
+            return symbolic_call(dequantize, locals())
+        raise _checks.wrong_type("q", "the result of quantize", q)
+    if (adapter := find_caller(q.codes, q.codes)) is None:
+        raise not_a_tensor("q.codes", q.codes)
+    scheme = as_scheme(q.scheme)
+    dtype = adapter.dtype_name(q.dtype)
+    if dtype not in FLOAT_DTYPES:
+        raise _not_float("q.dtype", dtype)
+    expected = _code_dtype(scheme._text)
+    if adapter.dtype_name(q.codes.dtype) != expected:
+        raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")
+    if q.tensor_scale is not None and not scheme._has_two_levels:
+        raise ValueError(f"q.tensor_scale needs a scheme in two levels, not '{scheme._text}'")
+    _check_values(adapter, "q.codes", q.codes)
+    scales = _scales(adapter, q.codes, dtype, scheme, q.scale, q.range, q.zero_point, None)
+    return adapter.dequantize(q.codes, scheme, scales, q.dtype)
