@@ -1,0 +1,1 @@
+"""Every name that we use and Paddle does not promise. Check each on an upgrade."""
