@@ -1,7 +1,9 @@
 #include "kernels/observers.h"
 
+#include <charconv>
 #include <variant>
 
+#include "core/float_environment.h"
 #include "core/text.h"
 
 namespace fakequant::kernels {
@@ -15,13 +17,24 @@ internal::ObserverState Views(const StateBuffers& state) {
 
 }  // namespace
 
-Observer ParseObserver(std::string_view name) {
+ObserverRule ParseObserver(std::string_view text) {
   static const std::vector<std::string> names = [] {
     std::vector<std::string> all;
     for (const auto& each : internal::kObservers) all.emplace_back(each.name);
     return all;
   }();
-  return static_cast<Observer>(internal::IndexOfName("observer", name, names));
+  const size_t colon = text.find(':');
+  const int index = internal::IndexOfName("observer", text.substr(0, colon), names);
+  ObserverRule rule{static_cast<internal::Observer>(index)};
+  if (colon == std::string_view::npos) return rule;
+  // from_chars follows the rounding mode.
+  const internal::DefaultFloatEnvironment environment;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data() + colon + 1, end, rule.moving_rate);
+  if (error != std::errc() || stop != end) {
+    internal::Fail("moving_rate must be a number, got '", text.substr(colon + 1), "'");
+  }
+  return rule;
 }
 
 ObserverMode ParseObserverMode(std::string_view name) {
@@ -29,7 +42,7 @@ ObserverMode ParseObserverMode(std::string_view name) {
   return static_cast<ObserverMode>(internal::IndexOfName("mode", name, names));
 }
 
-void Observe(const Device& device, const Buffer& x, const Scheme& scheme, Observer observer,
+void Observe(const Device& device, const Buffer& x, const Scheme& scheme, const ObserverRule& rule,
              ObserverMode mode, const StateBuffers& state, const Buffer& first,
              const Buffer& zero_point) {
   Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
@@ -37,17 +50,17 @@ void Observe(const Device& device, const Buffer& x, const Scheme& scheme, Observ
     using S = ScaleType<T>;
     const TensorView<S> scales = View<S>("scales", first);
     Call<internal::ObserveFunctor, T>(
-        context, View<const T>("x", x), scheme, observer, mode, Views(state),
+        context, View<const T>("x", x), scheme, rule, mode, Views(state),
         Scales<S>{scales, scales, View<S>("zero_point", zero_point), scales});
   });
 }
 
-void Fold(const Device& device, const Buffer& extremes, Observer observer,
+void Fold(const Device& device, const Buffer& extremes, const ObserverRule& rule,
           const StateBuffers& state) {
   std::visit(
       [&](const auto& context) {
         internal::FoldFunctor<std::decay_t<decltype(context)>>()(
-            context, View<const float>("extremes", extremes), observer, Views(state));
+            context, View<const float>("extremes", extremes), rule, Views(state));
       },
       device);
 }

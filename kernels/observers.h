@@ -10,10 +10,11 @@
 
 namespace fakequant::kernels {
 
-using internal::Observer;
 using internal::ObserverMode;
+using internal::ObserverRule;
 
-FAKEQUANT_API Observer ParseObserver(std::string_view name);
+// A name, which a moving rate may follow, as in "moving_average:0.99".
+FAKEQUANT_API ObserverRule ParseObserver(std::string_view text);
 FAKEQUANT_API ObserverMode ParseObserverMode(std::string_view name);
 
 struct StateBuffers {
@@ -24,10 +25,10 @@ struct StateBuffers {
 // `first` receives the range, the scale or the tensor's scale, whichever the scheme is given.
 // `zero_point` counts only if the scheme is asymmetric.
 FAKEQUANT_API void Observe(const Device& device, const Buffer& x, const Scheme& scheme,
-                           Observer observer, ObserverMode mode, const StateBuffers& state,
+                           const ObserverRule& rule, ObserverMode mode, const StateBuffers& state,
                            const Buffer& first, const Buffer& zero_point);
 
-FAKEQUANT_API void Fold(const Device& device, const Buffer& extremes, Observer observer,
+FAKEQUANT_API void Fold(const Device& device, const Buffer& extremes, const ObserverRule& rule,
                         const StateBuffers& state);
 
 }  // namespace fakequant::kernels

@@ -14,22 +14,33 @@ enum class Observer { kMovingAverage, kRunningMax, kWindow, kLearned };
 // All that the front ends know of an observer. funcs/observer/observer_ops.h has its rule.
 struct ObserverInfo {
   const char* name;
-  // The count of a group that starts from a calibrated range.
-  float starting_count;
   // Whether its history has a row for each update in a window, and not just one.
   bool has_window;
 };
 
-// In the enum's order. A moving average starts with the count that it tends to,
-// 1 / (1 - kAverageRate), or the next batch would outweigh the whole calibration.
+// In the enum's order.
 inline constexpr ObserverInfo kObservers[] = {
-    {"moving_average", 10, false},
-    {"running_max", 1, false},
-    {"window", 1, true},
-    {"learned", 1, false},
+    {"moving_average", false},
+    {"running_max", false},
+    {"window", true},
+    {"learned", false},
 };
 
-inline constexpr float kAverageRate = 0.9F;
+inline constexpr double kDefaultMovingRate = 0.9;
+
+// An observer with its argument.
+struct ObserverRule {
+  Observer observer = Observer::kMovingAverage;
+  // The share of a moving average's sums that outlasts an update. It is applied as a float.
+  double moving_rate = kDefaultMovingRate;
+
+  // The count of a group that starts from a calibrated range. A moving average gets the count that
+  // it tends to, or the next batch would outweigh the whole calibration.
+  constexpr float StartingCount() const {
+    return observer == Observer::kMovingAverage ? static_cast<float>(1 / (1 - moving_rate)) : 1;
+  }
+};
+
 inline constexpr float kNothingPending = -1;
 // A learned range keeps this much of its start, and goes back to that if a step takes it past 0.
 // With nothing left, its layer would pass no gradient that could bring it back.
@@ -64,7 +75,7 @@ struct ObserverState {
 template <typename Context, typename T>
 struct FAKEQUANT_API ObserveFunctor {
   void operator()(const Context& context, const TensorView<const T>& x, const Scheme& scheme,
-                  Observer observer, ObserverMode mode, const ObserverState& state,
+                  const ObserverRule& rule, ObserverMode mode, const ObserverState& state,
                   const Scales<ScaleType<T>>& out) const;
 };
 
@@ -72,7 +83,7 @@ struct FAKEQUANT_API ObserveFunctor {
 template <typename Context>
 struct FAKEQUANT_API FoldFunctor {
   void operator()(const Context& context, const TensorView<const float>& extremes,
-                  Observer observer, const ObserverState& state) const;
+                  const ObserverRule& rule, const ObserverState& state) const;
 };
 
 }  // namespace fakequant::internal

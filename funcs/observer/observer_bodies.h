@@ -9,7 +9,7 @@
 namespace fakequant {
 namespace FAKEQUANT_BACKEND {
 
-inline Tracker CheckedTracker(Observer observer, const ObserverState& state, int64_t sides) {
+inline Tracker CheckedTracker(const ObserverRule& rule, const ObserverState& state, int64_t sides) {
   const int64_t groups = state.count.size();
   const int64_t extremes = sides * groups;
   const int64_t rows = groups > 0 ? state.history.size() / extremes : 1;
@@ -23,15 +23,20 @@ inline Tracker CheckedTracker(Observer observer, const ObserverState& state, int
   if (state.share && state.share->size() != groups) {
     Fail("share must have ", groups, " elements, got ", state.share->size());
   }
-  return {observer,
+  const auto moving_rate = static_cast<float>(rule.moving_rate);
+  if (!(moving_rate >= 0 && moving_rate < 1)) {
+    Fail("moving_rate must be at least 0 and less than 1, got ", rule.moving_rate);
+  }
+  return {rule.observer,
+          moving_rate,
           groups,
           sides,
           rows,
-          state.range.data,
-          state.count.data,
-          state.history.data,
-          state.pending.data,
-          state.share ? state.share->data : nullptr};
+          CheckData("range", state.range),
+          CheckData("count", state.count),
+          CheckData("history", state.history),
+          CheckData("pending", state.pending),
+          CheckData("share", state.share)};
 }
 
 // Whether the state alone gives every range. It must be in host memory.
@@ -47,7 +52,7 @@ template <typename W>
 W* Needed(const char* name, const OptionalView<W>& view, int64_t count) {
   if (!view || view->size() != count)
     Fail("the observer needs a ", name, " of ", count, " to fill");
-  return view->data;
+  return CheckData(name, view);
 }
 
 }  // namespace FAKEQUANT_BACKEND
@@ -55,8 +60,9 @@ W* Needed(const char* name, const OptionalView<W>& view, int64_t count) {
 template <typename Context, typename T>
 void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
                                                       const TensorView<const T>& x,
-                                                      const Scheme& scheme, Observer observer,
-                                                      ObserverMode mode, const ObserverState& state,
+                                                      const Scheme& scheme,
+                                                      const ObserverRule& rule, ObserverMode mode,
+                                                      const ObserverState& state,
                                                       const Scales<ScaleType<T>>& out) const {
   using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
   using W = ScaleType<T>;
@@ -69,7 +75,7 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
     Fail("x must have the ", state.count.size(), scheme.block.empty() ? " channels" : " blocks",
          " that the observer has seen, got ", groups);
   }
-  const Tracker tracker = CheckedTracker(observer, state, scheme.symmetric ? 1 : 2);
+  const Tracker tracker = CheckedTracker(rule, state, scheme.symmetric ? 1 : 2);
   ScalePlan<W> plan = job.scales;
   const ScratchArray<W> both_sides(context, scheme.symmetric ? 0 : 2 * groups);
   W* ranges = both_sides.data();
@@ -80,6 +86,7 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
     plan.used_scale = Needed("scale", out.scale, groups);
     plan.used_zero_point = Needed("zero_point", out.zero_point, groups);
   }
+  CheckData("x", x);
   if (groups == 0) return;
 
   const bool measures = tiling.size > 0 && !(kOnHost<Context> && IsSettled(tracker, mode));
@@ -95,16 +102,16 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
 template <typename Context>
 void internal::FoldFunctor<Context>::operator()(const Context& context,
                                                 const TensorView<const float>& extremes,
-                                                Observer observer,
+                                                const ObserverRule& rule,
                                                 const ObserverState& state) const {
   using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
   const DefaultFloatEnvironment environment;
   const int64_t sides = state.range.size() > state.count.size() ? 2 : 1;
-  const Tracker tracker = CheckedTracker(observer, state, sides);
+  const Tracker tracker = CheckedTracker(rule, state, sides);
   if (extremes.size() != state.range.size()) {
     Fail("extremes must have ", state.range.size(), " elements, got ", extremes.size());
   }
-  ForEachIfAny(context, tracker.groups, FoldGroup{tracker, extremes.data});
+  ForEachIfAny(context, tracker.groups, FoldGroup{tracker, CheckData("extremes", extremes)});
 }
 
 }  // namespace fakequant

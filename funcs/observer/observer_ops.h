@@ -16,6 +16,7 @@ struct Extremes {
 
 struct Tracker {
   Observer observer;
+  float moving_rate;
   int64_t groups, sides, rows;
   float *range, *count, *history, *pending;
   // May be null.
@@ -64,7 +65,7 @@ struct Tracker {
   }
 
   FQ_INLINE float NextCount(float last) const {
-    if (observer == Observer::kMovingAverage) return DecayAndAdd(last, 1.0F, kAverageRate);
+    if (observer == Observer::kMovingAverage) return DecayAndAdd(last, 1.0F, moving_rate);
     // Whatever a checkpoint held, the row stays in bounds.
     const bool advances = last >= 1 && last + 1 <= static_cast<float>(rows);
     return observer == Observer::kWindow && advances ? last + 1 : 1;
@@ -76,7 +77,7 @@ struct Tracker {
       return Max(range[i], value);
     }
     if (observer == Observer::kMovingAverage) {
-      const float sum = DecayAndAdd(history[i], value, kAverageRate);
+      const float sum = DecayAndAdd(history[i], value, moving_rate);
       if (stores) history[i] = sum;
       return sum / next_count;
     }

@@ -23,7 +23,7 @@ struct Options : kernels::PaddleAttributes {
   bool by_range = false;
   // Of the values that `dequantize` returns.
   kernels::DType dtype = kernels::DType::kFloat32;
-  kernels::Observer observer = kernels::Observer::kMovingAverage;
+  kernels::ObserverRule observer;
   kernels::ObserverMode mode = kernels::ObserverMode::kStore;
 };
 

@@ -9,8 +9,8 @@
 #include "core/float_environment.h"
 #include "core/names.h"
 #include "fakequant/fakequant.h"
-#include "funcs/observer/observer.h"
 #include "kernels/general.h"
+#include "kernels/observers.h"
 #include "ops/python/operators.h"
 
 namespace fakequant::python {
@@ -108,9 +108,12 @@ void BindScheme(nb::module_& module) {
 void BindObservers(nb::module_& module) {
   nb::dict observers;
   for (const internal::ObserverInfo& each : internal::kObservers) {
-    observers[each.name] = nb::make_tuple(each.starting_count, each.has_window);
+    observers[each.name] = nb::make_tuple(each.name[0] == 'm' ? 10 : 1, each.has_window);
   }
   module.attr("OBSERVERS") = observers;
+  module.attr("DEFAULT_MOVING_RATE") = internal::kDefaultMovingRate;
+  module.def("starting_count",
+             [](const std::string& text) { return kernels::ParseObserver(text).StartingCount(); });
   module.attr("NOTHING_PENDING") = internal::kNothingPending;
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 using internal::Observer;
 using internal::ObserverMode;
+using internal::ObserverRule;
 
 constexpr DType kFloat = DType::kFloat32;
 constexpr int64_t kWindow = 3;
@@ -26,10 +27,11 @@ struct Reach {
 // Absent where a group has no finite value.
 using Update = std::vector<std::optional<Reach>>;
 
-// What `observer` makes of a group's updates, if it has started.
-std::optional<Reach> Summarize(Observer observer, const std::vector<Reach>& updates) {
+// What `rule` makes of a group's updates, if it has started.
+std::optional<Reach> Summarize(const ObserverRule& rule, const std::vector<Reach>& updates) {
+  const Observer observer = rule.observer;
   std::optional<Reach> result;
-  const double rate = 0.9F;
+  const double rate = static_cast<float>(rule.moving_rate);
   const auto decay = [&](double sum, double value) {
     return Saturate(Saturate(rate * sum) + value);
   };
@@ -55,12 +57,13 @@ std::optional<Reach> Summarize(Observer observer, const std::vector<Reach>& upda
 // An observer on a device, and the reference beside it. Each call checks one against the other.
 class Pair {
  public:
-  Pair(Device& device, DType dtype, const Shape& shape, const char* scheme, Observer observer)
+  Pair(Device& device, DType dtype, const Shape& shape, const char* scheme, Observer observer,
+       double moving_rate = 0.9)
       : device_(device),
         dtype_(dtype),
         shape_(shape),
         scheme_(Scheme::Parse(scheme)),
-        observer_(observer),
+        rule_{observer, moving_rate},
         two_levels_(scheme_.scale_format == ScaleFormat::kE4m3),
         groups_(two_levels_ ? 1 : ElementCount(scheme_.ScaleShape(shape))),
         extremes_(scheme_.symmetric ? groups_ : 2 * groups_),
@@ -76,7 +79,7 @@ class Pair {
   const ObserverTensors& state() const { return state_; }
 
   void Launch(ObserverMode mode) const {
-    device_.Observe(x_, scheme_, observer_, mode, state_, {first_, first_, zero_point_, first_});
+    device_.Observe(x_, scheme_, rule_, mode, state_, {first_, first_, zero_point_, first_});
   }
 
   // `launch` stands in for Launch, if it is given.
@@ -88,7 +91,7 @@ class Pair {
     for (int64_t group = 0; group < groups_; ++group) {
       std::vector<Reach> updates = stored_[group];
       if (own[group] && mode != ObserverMode::kEvaluate) updates.push_back(*own[group]);
-      used.push_back(Summarize(observer_, updates).value_or(own[group].value_or(Reach{})));
+      used.push_back(Summarize(rule_, updates).value_or(own[group].value_or(Reach{})));
       if (mode == ObserverMode::kStore) stored_[group] = updates;
       if (mode != ObserverMode::kDefer || !own[group]) continue;
       const Reach last = pending_[group].value_or(Reach{});
@@ -100,7 +103,7 @@ class Pair {
   }
 
   void FoldPending() {
-    device_.Fold(state_.pending, observer_, state_);
+    device_.Fold(state_.pending, rule_, state_);
     for (int64_t group = 0; group < groups_; ++group) {
       if (const auto update = std::exchange(pending_[group], {})) stored_[group].push_back(*update);
     }
@@ -154,11 +157,11 @@ class Pair {
     Values pending(2 * groups_, -1);
     Values shares(groups_);
     for (int64_t group = 0; group < groups_; ++group) {
-      const std::optional<Reach> range = Summarize(observer_, stored_[group]);
+      const std::optional<Reach> range = Summarize(rule_, stored_[group]);
       EXPECT_EQ(counts[group] > 0, range.has_value()) << group;
       ranges[group] = range.value_or(Reach{}).above;
       ranges[groups_ + group] = range.value_or(Reach{}).below;
-      const bool is_learned = observer_ == Observer::kLearned;
+      const bool is_learned = rule_.observer == Observer::kLearned;
       const bool started = range && (!is_learned || range->above > 0 || range->below > 0);
       shares[group] = started ? 1 : 0;
       // A learned range that has started needs no more data.
@@ -178,7 +181,7 @@ class Pair {
   DType dtype_;
   Shape shape_;
   Scheme scheme_;
-  Observer observer_;
+  ObserverRule rule_;
   bool two_levels_;
   int64_t groups_, extremes_;
   ObserverTensors state_;
@@ -227,6 +230,27 @@ DTYPE_TEST(SlowObserversStoreEachCall) {
   });
 }
 
+CONTEXT_TEST(AMovingAverageTakesItsRate) {
+  const auto pair_at = [&](double rate) {
+    return Pair(device, kFloat, {3, 16}, "int8:axis=0", Observer::kMovingAverage, rate);
+  };
+  for (const double rate : {0.0, 0.5, 0.999}) {
+    Pair pair = pair_at(rate);
+    for (int step = 0; step < 4; ++step) {
+      pair.Observe(Batch(kFloat, step, 1 + step), ObserverMode::kStore);
+      pair.Observe(Batch(kFloat, step + 7, 8), ObserverMode::kDefer);
+      pair.FoldPending();
+    }
+  }
+  for (const double rate : {-0.5, 1 - 1e-9, kNan}) {
+    EXPECT_TRUE(Refuses([&] { pair_at(rate).Launch(ObserverMode::kStore); }, "moving_rate"));
+  }
+}
+
+static_assert(ObserverRule{}.StartingCount() == 10);
+static_assert(ObserverRule{Observer::kMovingAverage, 0.75}.StartingCount() == 4);
+static_assert(ObserverRule{Observer::kWindow, 0.75}.StartingCount() == 1);
+
 CONTEXT_TEST(ObserversDeferToTheFold) {
   ForEachPair(device, kFloat, [&](Pair& pair) {
     pair.FoldPending();
@@ -258,7 +282,7 @@ CONTEXT_TEST(LearnedRangeKeepsAShareOfItsStart) {
   const Values usable = {3, 0.0625, 8, 8, FLT_MAX};
   pair.state().range.Write(driven);
   for (const ObserverMode mode : {ObserverMode::kEvaluate, ObserverMode::kStore}) {
-    device.Observe(x, Scheme::Parse("int8:axis=0"), Observer::kLearned, mode, pair.state(),
+    device.Observe(x, Scheme::Parse("int8:axis=0"), {Observer::kLearned}, mode, pair.state(),
                    {{}, used});
     EXPECT_BITS(used.Read(), usable);
     EXPECT_BITS(pair.state().range.Read(), mode == ObserverMode::kStore ? usable : driven);
@@ -277,7 +301,7 @@ CONTEXT_TEST(AnAverageOfStatesIsDividedByItsShare) {
       part->Write(values);
     }
     const Tensor used(device, kFloat, {1});
-    device.Observe(Tensor(device, kFloat, {1}, Values(1, 100)), Scheme::Parse("int8"), observer,
+    device.Observe(Tensor(device, kFloat, {1}, Values(1, 100)), Scheme::Parse("int8"), {observer},
                    ObserverMode::kEvaluate, state, {{}, used});
     EXPECT_BITS(used.Read(), {8});
   }
@@ -299,7 +323,7 @@ CONTEXT_TEST(CapturedFoldSeesNewExtremes) {
   const Pair pair(device, kFloat, {1}, "int8", Observer::kRunningMax);
   const Tensor extremes(device, kFloat, {1});
   const auto fold =
-      device.Capture([&] { device.Fold(extremes, Observer::kRunningMax, pair.state()); });
+      device.Capture([&] { device.Fold(extremes, {Observer::kRunningMax}, pair.state()); });
   for (const double value : {2, 5}) {
     extremes.Write({value});
     fold();
@@ -314,7 +338,7 @@ CONTEXT_TEST(ObserverIgnoresAnEmptyBatchAndRefusesBadState) {
   const auto observe = [&](const Shape& shape, const ObserverTensors& state,
                            const ScaleTensors& out) {
     device.Observe(Tensor(device, kFloat, shape), Scheme::Parse("int8:axis=1"),
-                   Observer::kMovingAverage, ObserverMode::kStore, state, out);
+                   {Observer::kMovingAverage}, ObserverMode::kStore, state, out);
   };
   observe({0, 2}, pair.state(), {{}, used});
   EXPECT_BITS(used.Read(), {3, 4});
@@ -325,7 +349,7 @@ CONTEXT_TEST(ObserverIgnoresAnEmptyBatchAndRefusesBadState) {
   EXPECT_TRUE(Refuses([&] { observe({1, 2}, ragged, {{}, used}); }, "history"));
   EXPECT_TRUE(Refuses([&] { observe({1, 2}, pair.state(), {used}); }, "range"));
   EXPECT_TRUE(
-      Refuses([&] { device.Fold(ragged.history, Observer::kWindow, pair.state()); }, "extremes"));
+      Refuses([&] { device.Fold(ragged.history, {Observer::kWindow}, pair.state()); }, "extremes"));
   EXPECT_BITS(pair.state().range.Read(), {3, 4});
   EXPECT_BITS(pair.state().count.Read(), {1, 1});
 }

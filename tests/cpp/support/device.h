@@ -64,10 +64,10 @@ class Device {
   virtual void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
                           const Tensor& out) = 0;
 
-  virtual void Observe(const Tensor& x, const Scheme& scheme, internal::Observer observer,
+  virtual void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
                        internal::ObserverMode mode, const ObserverTensors& state,
                        const ScaleTensors& out) = 0;
-  virtual void Fold(const Tensor& extremes, internal::Observer observer,
+  virtual void Fold(const Tensor& extremes, const internal::ObserverRule& rule,
                     const ObserverTensors& state) = 0;
 
   virtual void Histogram(const Tensor& x, const Calibration& calibration,

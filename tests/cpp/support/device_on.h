@@ -55,16 +55,16 @@ class DeviceOn : public Device {
     Call<DequantizeFunctor>(out.dtype(), View{codes}, scheme, Options{scales, {}}, View{out});
   }
 
-  void Observe(const Tensor& x, const Scheme& scheme, internal::Observer observer,
+  void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
                internal::ObserverMode mode, const ObserverTensors& state,
                const ScaleTensors& out) override {
-    Call<internal::ObserveFunctor>(x.dtype(), View{x}, scheme, observer, mode, StateOf(state),
+    Call<internal::ObserveFunctor>(x.dtype(), View{x}, scheme, rule, mode, StateOf(state),
                                    Options{out, {}});
   }
 
-  void Fold(const Tensor& extremes, internal::Observer observer,
+  void Fold(const Tensor& extremes, const internal::ObserverRule& rule,
             const ObserverTensors& state) override {
-    internal::FoldFunctor<Context>()(context_, View{extremes}, observer, StateOf(state));
+    internal::FoldFunctor<Context>()(context_, View{extremes}, rule, StateOf(state));
   }
 
   void Histogram(const Tensor& x, const Calibration& calibration,
