@@ -33,6 +33,21 @@ inline void CheckShape(const char* name, const Shape& given, const Shape& expect
   }
 }
 
+// Only an empty tensor may have no data. Returns the data.
+template <typename T>
+T* CheckData(const char* name, const TensorView<T>& view) {
+  if (view.data == nullptr && view.size() != 0) {
+    Fail(name, " has shape ", ShapeText(view.shape), ", but its data is null");
+  }
+  return view.data;
+}
+
+// Null if the view is absent.
+template <typename T>
+T* CheckData(const char* name, const OptionalView<T>& view) {
+  return view ? CheckData(name, *view) : nullptr;
+}
+
 inline void CheckHoldsValues(const Format& format) {
   if (format.is_scale_only()) Fail("format ", format.name(), " is only for scale_format");
 }

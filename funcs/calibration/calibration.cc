@@ -106,6 +106,8 @@ void MergeHistograms(const Calibration& calibration, const TensorView<const int6
   const DefaultFloatEnvironment environment;
   const Binning binning = BinningOf(calibration, "into", into.shape);
   CheckShape("from", from.shape, into.shape);
+  CheckData("from", from);
+  CheckData("into", into);
   for (int64_t channel = 0; channel < into.shape[0]; ++channel) {
     const int64_t* const source = from.data + channel * binning.width;
     int64_t* const row = into.data + channel * binning.width;
@@ -126,6 +128,9 @@ bool SearchHistograms(const Calibration& calibration, const TensorView<const int
   const int64_t channels = histograms.shape[0];
   CheckShape("low", {low.size()}, {channels});
   CheckShape("high", {high.size()}, {channels});
+  CheckData("histograms", histograms);
+  CheckData("low", low);
+  CheckData("high", high);
   const auto row = [&](int64_t channel) { return histograms.data + channel * binning.width; };
   int64_t seen = 0;
   for (int64_t i = 0; i < channels; ++i) seen = std::max(seen, row(i)[kSeenCell]);

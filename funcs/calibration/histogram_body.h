@@ -16,6 +16,8 @@ void HistogramFunctor<Context, T>::operator()(const Context& context, const Tens
   const DefaultFloatEnvironment environment;
   CheckShape("histograms", histograms.shape, calibration.HistogramShape(x.shape));
   const Tiling tiling = TileChannels(x.shape, ChannelAxis(calibration.scheme));
+  CheckData("x", x);
+  CheckData("histograms", histograms);
   if (tiling.size == 0) return;
 
   const Binning binning = ChooseBinning(calibration, tiling.groups);

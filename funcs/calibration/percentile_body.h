@@ -24,6 +24,8 @@ void AbsPercentileFunctor<Context, T>::operator()(const Context& context,
   CheckPercentile(percentile);
   const Tiling tiling = TileChannels(x.shape, axis);
   CheckShape("out", out.shape, RangeShape(x.shape, axis));
+  CheckData("x", x);
+  CheckData("out", out);
   if (tiling.groups > 0) Select(context, x.data, tiling, percentile, out.data);
 }
 

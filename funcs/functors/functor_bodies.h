@@ -45,7 +45,8 @@ Job<W> GradientJob(const Context& context, const TensorView<const T>& x,
   const int64_t bytes = x.size() * int64_t{sizeof(T)};
   CheckApart("out_grad", out_grad.data, bytes, x_grad.data, bytes);
   job.element.branches.output = Output::kGradient;
-  job.out_grad = out_grad.data;
+  job.out_grad = CheckData("out_grad", out_grad);
+  CheckData("x_grad", x_grad);
   Attach<T>(context, job, x, x_grad);
   return job;
 }
@@ -102,7 +103,7 @@ void QuantizeFunctor<Context, T>::operator()(const Context& context, const Tenso
   const bool scale_holds_nan = job.scales.computed && job.scales.statistic.sees_non_finite;
   ScratchArray<Key<W>> nan_keys;
   if (!scheme.format.has_nan() && !scale_holds_nan) {
-    nan_keys = FindKeys(context, x.data, job.tiling, /*sees_non_finite=*/true);
+    nan_keys = FindKeys(context, CheckData("x", x), job.tiling, /*sees_non_finite=*/true);
   }
   job.scales.nan_keys = nan_keys.data();
   Attach<T>(context, job, x, codes);

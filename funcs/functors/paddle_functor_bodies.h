@@ -15,7 +15,8 @@ void FindAbsMax(const Context& context, const TensorView<const T>& x, std::optio
   const DefaultFloatEnvironment environment;
   const Tiling tiling = TileChannels(x.shape, axis);
   CheckShape("abs_max", abs_max.shape, RangeShape(x.shape, axis));
-  const auto keys = FindKeys(context, x.data, tiling);
+  CheckData("abs_max", abs_max);
+  const auto keys = FindKeys(context, CheckData("x", x), tiling);
   ForEachIfAny(context, tiling.groups,
                DecodeAbsMax<W>{keys.data(), static_cast<W>(options.if_none), abs_max.data});
 }
@@ -37,7 +38,7 @@ W* PerChannel(const char* name, const TensorView<W>& view, int64_t channels) {
     Fail(name, " must have ", channels, channels == 1 ? " element" : " elements", ", got shape ",
          ShapeText(view.shape));
   }
-  return view.data;
+  return CheckData(name, view);
 }
 
 // The number of slots.
@@ -51,6 +52,8 @@ int64_t CheckWindows(const RangeWindow<const W>& last, const RangeWindow<W>& nex
          ") with a window_size of at least 1, got shape ", ShapeText(shape));
   }
   if (last.window) CheckShape("window", last.window->shape, shape);
+  CheckData("window", last.window);
+  CheckData("the next window", next.window);
   return shape[0];
 }
 
@@ -84,7 +87,7 @@ void FindMovingAverageAbsMaxFunctor<Context, T>::operator()(const Context& conte
   const int64_t count = abs_max.size();
   ForEachIfAny(
       context, count,
-      UpdateMovingAverage<S>{abs_max.data, PerChannel("accum", last.accum, count),
+      UpdateMovingAverage<S>{CheckData("abs_max", abs_max), PerChannel("accum", last.accum, count),
                              PerChannel("state", last.state, count),
                              last.range ? PerChannel("range", *last.range, count) : nullptr,
                              static_cast<S>(rate), PerChannel("the next accum", next.accum, count),
@@ -105,6 +108,8 @@ void FindRangeAbsMaxFunctor<Context, T>::operator()(const Context& context,
   const S* const last_range = PerChannel("range", last.range, channels);
   S* const next_range = PerChannel("the next range", next.range, channels);
   CheckShape("iteration", iteration.shape, {});
+  CheckData("iteration", iteration);
+  CheckData("abs_max", abs_max);
   if (kOnHost<Context> && *iteration.data < 0) {
     Fail("iteration must be at least 0, got ", *iteration.data);
   }
@@ -160,7 +165,8 @@ void AbsMaxFakeQuantFunctor<Context, T>::operator()(const Context& context,
                                                     const TensorView<T>& out,
                                                     const TensorView<ScaleType<T>>& abs_max) const {
   internal::CheckShape("abs_max", abs_max.shape, internal::RangeShape(x.shape, options.axis));
-  FAKEQUANT_BACKEND::RunLevels(context, x, std::nullopt, options, out, abs_max.data);
+  FAKEQUANT_BACKEND::RunLevels(context, x, std::nullopt, options, out,
+                               internal::CheckData("abs_max", abs_max));
 }
 
 template <typename Context, typename T>

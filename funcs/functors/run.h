@@ -91,6 +91,8 @@ void Attach(const Context& /*context*/, Job<ScaleType<T>>& job, const TensorView
   if (out.shape != x.shape) {
     Fail("out must have shape ", ShapeText(x.shape), ", got shape ", ShapeText(out.shape));
   }
+  CheckData(std::is_void_v<In> ? "codes" : "x", x);
+  CheckData(std::is_void_v<Out> ? "codes" : "out", out);
   const auto bytes = [&](bool codes) {
     return job.tiling.size * (codes ? job.element.coding.bytes : int64_t{sizeof(T)});
   };

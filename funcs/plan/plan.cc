@@ -16,7 +16,7 @@ template <typename W>
 Given<W> Allow(const char* name, const OptionalView<const W>& view, const Shape& shape, W least,
                W most = Ieee<W>::kMax) {
   if (view) CheckShape(name, view->shape, shape);
-  return {view ? view->data : nullptr, least, most, false};
+  return {CheckData(name, view), least, most, false};
 }
 
 template <typename W>
@@ -142,7 +142,7 @@ W* Require(const char* name, const OptionalView<W>& view, const Shape& shape,
            const Scheme& scheme) {
   if (!view) Fail("scheme '", scheme.ToString(), "' needs ", name);
   CheckShape(name, view->shape, shape);
-  return view->data;
+  return CheckData(name, view);
 }
 
 // The scale or the range, whichever the scheme's arithmetic multiplies a code by.
@@ -227,6 +227,7 @@ Job<W> Planner<W>::Quantize(const Operand& x, const Scheme& scheme,
   if (!scheme.symmetric) {
     job.scales.used_zero_point = Require("zero_point", used.zero_point, shape, scheme);
   }
+  CheckData("tensor_scale", used.tensor_scale);
   if (used.tensor_scale) CheckShape("tensor_scale", used.tensor_scale->shape, {});
   return job;
 }
