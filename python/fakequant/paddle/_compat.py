@@ -1,1 +1,126 @@
 """Every name that we use and Paddle does not promise. Check each on an upgrade."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops, _legacy_C_ops
+from paddle.base import core
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.base.proto import framework_pb2
+from paddle.jit.dy2static.program_translator import ProgramCache
+from paddle.jit.marker import not_to_static
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+
+# Whether to_static or jit.save is tracing, as opposed to a user who builds a program.
+is_tracing: Callable[[], bool] = in_to_static_mode
+
+
+def is_in_backward() -> bool:
+    """Whether `recompute` is repeating a call."""
+    return bool(core.eager._is_run_in_backward())
+
+
+class ExactState(paddle.nn.Layer):
+    """A layer whose own tensors follow the model to another device, but not to another dtype.
+
+    Its `_edit_state` stands in for a state_dict hook, which `set_state_dict` would pass over.
+    """
+
+    def _apply(
+        self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._apply(func, device, None, *args, **kwargs)
+
+    def _edit_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Changes this layer's part of a state_dict."""
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        prefix, is_for_graph = structured_name_prefix, include_non_persistable_buffer
+        state: Any = super()._state_dict_impl(
+            destination, include_sublayers, prefix, is_for_graph, *args, **kwargs
+        )
+        if not is_for_graph and paddle.in_dynamic_mode():
+            self._edit_state(state, prefix)
+        return state
+
+
+def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
+    """The checkpoint, and whether its keys are structured, if a loader asks for the state.
+
+    `set_state_dict` and `paddle.Model.load` load just the keys and shapes that a layer lists, and
+    tell it nothing of the checkpoint; the second asks as `Model.save` does. Ours depend on the
+    checkpoint, by its version and its calibrated weights, so this reads the loader's own variable.
+    """
+    frame = inspect.currentframe()
+    asking = "incoming_checkpoint", "_edit_state", "_state_dict_impl", "state_dict"
+    while frame and frame.f_code.co_name in asking:
+        frame = frame.f_back
+    if frame and frame.f_code is inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__:
+        return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
+    if frame and frame.f_code is inspect.unwrap(paddle.Model.load).__code__:
+        return frame.f_locals["param_state"], True
+    return None
+
+
+def was_traced(layer: paddle.nn.Layer) -> bool:
+    """Tracing leaves one of these marks on a model or its sublayers."""
+    return bool(layer._built or layer._original_funcs)
+
+
+def drop_graphs(is_stale: Callable[[Any], bool] | None) -> None:
+    """Drops those of full_graph=False, which Paddle keeps by code object, and stale full ones."""
+    OpcodeExecutorCache().clear()
+    CompileSIRCache().clear()
+    if is_stale is None:
+        return
+    # Paddle has no list of its caches, nor a layer of the functions that call it.
+    for cache in gc.get_referrers(ProgramCache):
+        if type(cache) is ProgramCache and any(map(is_stale, cache.concrete_programs())):
+            # Under a key that no call has. With an empty cache, jit.save would need input_spec.
+            latest = next(reversed(cache._caches.values()))
+            cache.clear()
+            cache._caches[None] = latest
+
+
+@not_to_static
+def quantize_linear(x: Tensor, scale: Tensor, attributes: dict[str, int]) -> Any:
+    """The operator has no public function. Its zero point and its state are not read."""
+    zero = scale * 0  # zeros_like prints warnings while a graph is built.
+    if paddle.in_dynamic_mode():
+        pairs = [item for pair in attributes.items() for item in pair]
+        return vars(_legacy_C_ops)["quantize_linear"](x.contiguous(), scale, zero, *pairs)
+    rest = True, False  # is_test, only_observer
+    y = _C_ops.quantize_linear(x, scale, zero, scale, scale, *attributes.values(), *rest)[0]
+    y.stop_gradient = True
+    # The others are never written, and the predictor fails on them if it folds a constant input.
+    for output in y.get_defining_op().results()[1:]:
+        output.set_type(core.pir.fake_value().type())
+    return y
+
+
+def stored_parameters(graph: str) -> set[str]:
+    """Of a saved graph: those that its file of weights must hold."""
+    program = paddle.static.Program()
+    core.deserialize_pir_program(graph, program)
+    return {each.name for each in program.global_block().all_parameters() if each.persistable}
+
+
+def described_size(description: bytes) -> int:
+    """The bytes of a tensor in a file of weights, by the description before it."""
+    tensor = vars(framework_pb2)["VarType"].TensorDesc.FromString(description)
+    return int(core.size_of_dtype(core.VarDesc.VarType(tensor.data_type)) * math.prod(tensor.dims))

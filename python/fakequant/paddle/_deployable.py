@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import paddle
@@ -18,8 +19,8 @@ from .._tensors.functional import quantize
 from ._copied import CopiedModel
 from ._observe import observe
 
-# A mark on a weight: the id of the quanter that converts it.
-_CLAIMED = "_fakequant_claimed"
+# By id, the weights that a quanter has let Paddle's converter fill with levels.
+_GIVEN_UP: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 class NoDataError(ValueError):
@@ -94,6 +95,7 @@ class Convertible(Deployable, BaseQuanter):
     role: Tensor
     _input_ranks: frozenset[int] = frozenset()
     _copied: CopiedModel | None = None
+    _gave_up = 0
 
     def _confirm_role(self, weight: Tensor | None) -> None:
         raise NotImplementedError
@@ -148,8 +150,9 @@ class Convertible(Deployable, BaseQuanter):
         if weight.dtype != paddle.float32:
             return "has a weight that is not float32, in which Paddle's converter keeps levels"
         is_shared = self._copied is not None and self in self._copied.sharing
-        if is_shared or vars(weight).setdefault(_CLAIMED, id(self)) != id(self):
+        if is_shared or (id(weight) in _GIVEN_UP and id(weight) != self._gave_up):
             return "shares its weight with code that cannot use the levels Paddle writes into it"
+        _GIVEN_UP[id(weight)], self._gave_up = weight, id(weight)
         return None
 
     def zero_points(self) -> Tensor:

@@ -6,7 +6,6 @@ import copy
 import errno
 import inspect
 import json
-import math
 import os
 import re
 import struct
@@ -18,13 +17,13 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.base.proto import framework_pb2
 from paddle.nn.quant.format import LinearQuanterDequanter
 from paddle.quantization import BaseQuanter
 from paddle.static import InputSpec
 
 from .. import _checks
 from .._io.files import PathLike, as_path, atomic_path
+from ._compat import described_size, stored_parameters
 from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE
@@ -35,7 +34,6 @@ _GRAPH, _WEIGHTS = ".json", ".pdiparams"
 _OUR_OPERATOR = re.compile(rb'"#":"\d+\.fakequant_')
 # Before each tensor's description: a version, no levels of detail, a version, and its length.
 _HEADER = struct.Struct("=IQIi")
-_PROTO: Any = framework_pb2
 
 
 class _Entry(nn.Layer):
@@ -97,9 +95,7 @@ def _tensor_ends(weights: Path) -> Iterator[int]:
             length = _HEADER.unpack(header)[-1]
             if len(text := file.read(length)) < length:
                 return
-            tensor = _PROTO.VarType.TensorDesc.FromString(text)
-            width = paddle.core.size_of_dtype(paddle.core.VarDesc.VarType(tensor.data_type))
-            yield file.seek(width * math.prod(tensor.dims), os.SEEK_CUR)
+            yield file.seek(described_size(text), os.SEEK_CUR)
 
 
 def _is_whole(graph: Path, weights: Path) -> bool:
@@ -108,10 +104,7 @@ def _is_whole(graph: Path, weights: Path) -> bool:
         json.loads(graph.read_bytes())
     except ValueError:
         return False
-    program = paddle.static.Program()
-    paddle.core.deserialize_pir_program(str(graph), program)
-    stored = {each.name for each in program.global_block().all_parameters() if each.persistable}
-    if not stored:
+    if not (stored := stored_parameters(str(graph))):
         return True
     ends = list(_tensor_ends(weights))
     return len(ends) == len(stored) and ends[-1] == weights.stat().st_size

@@ -7,18 +7,15 @@ The graphs of layers that change are dropped here, so the next call builds them 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import paddle
 from paddle import nn
-from paddle.base.dygraph.base import in_to_static_mode
-from paddle.jit.dy2static.program_translator import ProgramCache
-from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
 from .._layers.quantizer import Quantizer
+from ._compat import drop_graphs, is_tracing, was_traced
 
 _Programs = WeakKeyDictionary[Any, WeakSet[Quantizer]]
 # The quantizers in each program of to_static, and in each that the user built in static mode.
@@ -28,28 +25,12 @@ _BUILT: _Programs = WeakKeyDictionary()
 
 def note_trace(quantizer: Quantizer) -> None:
     """The quantizer is running while a static graph is built."""
-    programs = _TRACED if in_to_static_mode() else _BUILT
+    programs = _TRACED if is_tracing() else _BUILT
     programs.setdefault(paddle.static.default_main_program(), WeakSet()).add(quantizer)
 
 
 def _holding(programs: _Programs, quantizer: Quantizer) -> list[Any]:
     return [program for program, quantizers in programs.items() if quantizer in quantizers]
-
-
-def _drop_partial_graphs() -> None:
-    """Those of full_graph=False, which Paddle keeps by code object and not by model."""
-    OpcodeExecutorCache().clear()
-    CompileSIRCache().clear()
-
-
-def _drop_full_graphs(is_stale: Callable[[Any], bool]) -> None:
-    # A layer does not know the functions that call it, but every cache refers to its class.
-    for cache in gc.get_referrers(ProgramCache):
-        if type(cache) is ProgramCache and any(map(is_stale, cache.concrete_programs())):
-            # Under a key that no call has. With an empty cache, jit.save would need input_spec.
-            latest = next(reversed(cache._caches.values()))
-            cache.clear()
-            cache._caches[None] = latest
 
 
 def outdate(quantizer: Quantizer) -> None:
@@ -62,8 +43,7 @@ def outdate(quantizer: Quantizer) -> None:
             "Make the change first, and then build the program."
         )
     if stale := _holding(_TRACED, quantizer):
-        _drop_partial_graphs()
-        _drop_full_graphs(lambda graph: any(graph.main_program is each for each in stale))
+        drop_graphs(lambda graph: any(graph.main_program is each for each in stale))
         for program in stale:
             del _TRACED[program]
 
@@ -81,11 +61,10 @@ def outdate_layers(named: Sequence[tuple[str, nn.Layer]]) -> None:
             )
         if isinstance(layer, Quantizer):
             outdate(layer)
-    _drop_partial_graphs()
-    # The search takes time, and tracing leaves one of these marks on a model or its sublayers.
-    if len(named) == 1 or any(layer._built or layer._original_funcs for _, layer in named):
-        _drop_full_graphs(
-            lambda graph: (
-                not parameters or any(id(each) in parameters for each in graph.parameters[0])
-            )
-        )
+
+    def is_stale(graph: Any) -> bool:
+        return not parameters or any(id(each) in parameters for each in graph.parameters[0])
+
+    # The search takes time.
+    may_be_traced = len(named) == 1 or any(was_traced(layer) for _, layer in named)
+    drop_graphs(is_stale if may_be_traced else None)

@@ -10,8 +10,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
-from paddle.base import core
-from paddle.base.dygraph.base import in_to_static_mode
 from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._layers import checkpoint
@@ -21,16 +19,17 @@ from .._layers.standalone import Standalone
 from .._tensors.adapters import FLOAT_DTYPES
 from .._tensors.arrays import Array
 from . import _graphs
+from ._compat import ExactState, incoming_checkpoint, is_in_backward, is_tracing
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
 from ._optimizers import OPTIMIZERS
 from ._plugin import check_tensor, compiled, dtype_name, keeping_dtypes
-from ._state import ExactState, Receiver, incoming_checkpoint, overwrite
+from ._state import Receiver, derived_entry, entry_array, overwrite
 
 
 def in_static_mode() -> bool:
     """Whether the user builds a program, whose tensors get values only when it runs."""
-    return not paddle.in_dynamic_mode() and not in_to_static_mode()
+    return not paddle.in_dynamic_mode() and not is_tracing()
 
 
 @lru_cache(maxsize=256)
@@ -42,12 +41,6 @@ def _sample(x: Tensor) -> Tensor:
     with keeping_dtypes():
         flat = x.detach().flatten()
         return paddle.gather(flat, _indices(flat.shape[0], str(x.device)))
-
-
-def _array(entry: Any) -> Array:
-    if isinstance(entry, Tensor):
-        return np.array(entry.astype("float32") if entry.is_floating_point() else entry)
-    return np.array(entry)
 
 
 def check_input(x: Any) -> None:
@@ -116,7 +109,7 @@ class PaddleQuantizer(Deployable, ExactState):
             self._calls = Calls()
         if (sample := compiled.fingerprint(x)) is None:
             sample = _sample(x)
-        if core.eager._is_run_in_backward():
+        if is_in_backward():
             return self._calls.recall(sample) or self._observe(x, "evaluate")
         return self._calls.note(sample, self._observe(x, "store"))
 
@@ -159,9 +152,9 @@ class PaddleQuantizer(Deployable, ExactState):
     def _load(self, entries: dict[str, Array], _: object = None) -> None:
         checkpoint.restore(self, checkpoint.migrated(self, entries))
 
-    def _load_header(self, values: Any) -> None:
+    def _load_header(self, values: Array) -> None:
         """For loaders that set each entry of the model's own state_dict."""
-        new = checkpoint.migrated(self, {checkpoint.HEADER: _array(values)})
+        new = checkpoint.migrated(self, {checkpoint.HEADER: values})
         if self._observer == "dynamic" != self._observer_if(new.held):
             raise ValueError(
                 f"the checkpoint has a calibrated range for {self._describe()}, which has no entry "
@@ -171,7 +164,7 @@ class PaddleQuantizer(Deployable, ExactState):
 
     def _receive(self, state: dict[str, Any], prefix: str, found: Mapping[str, Any]) -> None:
         """Has `set_state_dict` take all that a checkpoint of any version has for this layer."""
-        entries = {name: _array(each) for name, each in found.items()}
+        entries = {name: entry_array(each) for name, each in found.items()}
         own = {name: state.pop(prefix + name) for name in self._entries if prefix + name in state}
         shapes: dict[str, Any] = {name: list(each.shape) for name, each in entries.items()}
         try:
@@ -189,32 +182,16 @@ class PaddleQuantizer(Deployable, ExactState):
             load = partial(self._load, entries) if index == 0 else lambda _: None
             state[prefix + name] = Receiver(getattr(own.get(name), "name", ""), shape, load)
 
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        prefix, is_for_graph = structured_name_prefix, include_non_persistable_buffer
-        state: Any = super()._state_dict_impl(
-            destination, include_sublayers, prefix, is_for_graph, *args, **kwargs
-        )
-        if is_for_graph or not paddle.in_dynamic_mode():
-            return state
+    def _edit_state(self, state: dict[str, Any], prefix: str) -> None:
         if (incoming := incoming_checkpoint()) is None:
-            header: Any = paddle.to_tensor(checkpoint.header(self))
-            header.set_value = self._load_header
-            state[prefix + checkpoint.HEADER] = header
-            return state
+            header = paddle.to_tensor(checkpoint.header(self))
+            state[prefix + checkpoint.HEADER] = derived_entry(header, self._load_header)
+            return
         source, by_structure = incoming
         keys = {name: prefix + name for name in self._entries}
         if not by_structure:
             keys = {name: state[key].name for name, key in keys.items() if key in state}
         self._receive(state, prefix, {n: source[key] for n, key in keys.items() if key in source})
-        return state
 
 
 @force_dynamic

@@ -1,24 +1,35 @@
-"""State that stays float32, and takes its layout from a checkpoint."""
+"""A layer's entries in a state_dict, where they are more than its own tensors."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-_ASKING = ("incoming_checkpoint", "_state_dict_impl", "state_dict")
+from .._tensors.arrays import Array
 
 
-def overwrite(buffer: Tensor, values: np.ndarray[Any, Any]) -> None:
+def overwrite(buffer: Tensor, values: Array) -> None:
     """Replace a buffer's shape and values at once, even while a static graph is being built."""
     place = buffer.place
     on_gpu = place.is_gpu_place()
     target = paddle.CUDAPlace(place.gpu_device_id()) if on_gpu else paddle.CPUPlace()
     buffer.get_tensor().set(values, target)
+
+
+def entry_array(entry: Any) -> Array:
+    if isinstance(entry, Tensor):
+        return np.array(entry.astype("float32") if entry.is_floating_point() else entry)
+    return np.array(entry)
+
+
+def derived_entry(values: Tensor, load: Callable[[Array], None]) -> Tensor:
+    """Shows state that its layer keeps in another form. Loaders set it with `set_value`."""
+    vars(values)["set_value"] = lambda entry: load(entry_array(entry))
+    return values
 
 
 class Receiver(NamedTuple):
@@ -27,27 +38,3 @@ class Receiver(NamedTuple):
     name: str
     shape: list[Any]
     set_value: Callable[[Any], None]
-
-
-def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
-    """The checkpoint, and whether its keys are structured, if a loader asks for the state.
-
-    Neither `set_state_dict` nor `paddle.Model.load` has a hook.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in _ASKING:
-        frame = frame.f_back
-    if frame and frame.f_code is inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__:
-        return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
-    if frame and frame.f_code is inspect.unwrap(paddle.Model.load).__code__:
-        return frame.f_locals["param_state"], True
-    return None
-
-
-class ExactState(paddle.nn.Layer):
-    """A layer whose own tensors follow the model to another device, but not to another dtype."""
-
-    def _apply(
-        self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._apply(func, device, None, *args, **kwargs)

@@ -15,8 +15,8 @@ from paddle.jit.marker import not_to_static
 
 from .._layers.quantizer import _as_matrix, _from_matrix
 from .._tensors.adapters import FLOAT_DTYPES
+from ._compat import ExactState
 from ._plugin import dtype_name
-from ._state import ExactState
 
 _E4M3_MAX, _E5M2_MAX = 448, 57344
 _FLOAT8_MAX = {(4, 3): _E4M3_MAX, (5, 2): _E5M2_MAX}
