@@ -166,6 +166,10 @@ class Steps(Watch):
         super().__init__(parameters[:: -(len(parameters) // _PATIENCE + 1)])
         self.stepped()
 
+    def has_heard(self) -> bool:
+        """Whether there was a backward pass since `stepped`."""
+        return any(self._passes)
+
     def stepping(self) -> None:
         """An optimizer with a closure, such as L-BFGS, moves the weights often in one step."""
         self._is_in_step = True

@@ -100,12 +100,11 @@ class StepHook(ABC):
         for hook in self._peers():
             hook._watch.stepped()
 
-    def _finish_step(self, skipped: Tensor = False) -> None:
-        """`skipped` may be a bool that only the device knows.
+    def _pool(self, skipped: Tensor = False) -> list[tuple[Quantizer, Tensor]]:
+        """What each quantizer has seen on any rank. `skipped` may be a bool on the device.
 
         A skipped step has its collective too, since another rank may not have skipped it.
         """
-        self._note_step()
         quantizers = [each for each in self._quantizers if each._groups()]
         pending = [each._state()["pending"] for each in quantizers]
         if skipped is not False:
@@ -120,7 +119,11 @@ class StepHook(ABC):
                 self._assign(target, values)
             for each in learned:
                 each._started_alone = False
-        for quantizer, extremes in zip(quantizers, pending, strict=True):
+        return list(zip(quantizers, pending, strict=True))
+
+    def _finish_step(self, pooled: list[tuple[Quantizer, Tensor]]) -> None:
+        self._note_step()
+        for quantizer, extremes in pooled:
             quantizer._fold(extremes)
 
     @staticmethod

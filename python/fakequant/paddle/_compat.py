@@ -124,3 +124,38 @@ def described_size(description: bytes) -> int:
     """The bytes of a tensor in a file of weights, by the description before it."""
     tensor = vars(framework_pb2)["VarType"].TensorDesc.FromString(description)
     return int(core.size_of_dtype(core.VarDesc.VarType(tensor.data_type)) * math.prod(tensor.dims))
+
+
+def children(layer: Any) -> Mapping[str, Any]:
+    """Also of a layer whose constructor has failed, for which `named_children` raises."""
+    return vars(layer).get("_sub_layers") or {}
+
+
+def is_optimizer(value: object) -> bool:
+    """Fleet's derive from no base class, but pass on what they are asked."""
+    return hasattr(value, "_get_auxiliary_var")
+
+
+def skips_step(optimizer: Any) -> bool:
+    """A GradScaler always calls the optimizer, and leaves it this."""
+    return bool(optimizer._get_auxiliary_var("found_inf"))
+
+
+def parameter_lists(optimizer: Any) -> list[list[Tensor]]:
+    """The very lists that a step goes through, one for each group."""
+    # Fleet's optimizers, and LookAhead, wrap the one that holds the parameters.
+    optimizer = getattr(optimizer, "_inner_opt", optimizer)
+    groups = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_param_groups", None) or []
+    return [each["params"] for each in groups] if groups and type(groups[0]) is dict else [groups]
+
+
+def needs_own_weight(embedding: Any) -> bool:
+    """Whether it writes to its weight, or gives it sparse gradients."""
+    return bool(embedding._sparse) or embedding._max_norm is not None
+
+
+def list_recurrent_weights(layer: Any) -> None:
+    """The fused operator of an LSTM or GRU reads a list: all weights, and then all biases."""
+    names = list(layer._parameters)
+    names = [name for name in names if "weight" in name] + [name for name in names if "bias" in name]
+    vars(layer)["_all_weights"] = [getattr(layer, name) for name in names]

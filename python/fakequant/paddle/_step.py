@@ -10,7 +10,8 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._model.step import StepHook
-from ._optimizers import OPTIMIZERS, parameter_lists
+from . import _compat
+from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 
 _METHODS = ("step", "minimize")
@@ -28,10 +29,8 @@ class _Followed:
         for hook in self.hooks:
             hook._start_step()
         result = self.method(*args, **kwargs)
-        # A GradScaler sets this, and the optimizer has already waited for it.
-        skipped = bool(self._optimizer._get_auxiliary_var("found_inf"))
         for hook in self.hooks:
-            hook._finish_step(skipped)
+            hook._finish_step(hook._pool(_compat.skips_step(self._optimizer)))
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,7 +45,7 @@ class _PaddleStepHook(StepHook):
         super().__init__(model, optimizer, MODELS, OPTIMIZERS, ranks)
 
     def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        parameter_lists(optimizer)[0].extend(parameters)
+        _compat.parameter_lists(optimizer)[0].extend(parameters)
 
     def _install(self, optimizer: Any) -> None:
         for name in _METHODS:
@@ -60,7 +59,9 @@ class _PaddleStepHook(StepHook):
             followed = vars(optimizer).get(name)
             if isinstance(followed, _Followed) and self in followed.hooks:
                 followed.hooks.remove(self)
-                if not followed.hooks and not followed.was_own:
+                if not followed.hooks and followed.was_own:
+                    setattr(optimizer, name, followed.method)
+                elif not followed.hooks:
                     delattr(optimizer, name)
 
     def _assign(self, target: Tensor, values: Tensor) -> None:
@@ -79,6 +80,6 @@ def update_on_step(model: nn.Layer, optimizer: Any, process_group: Any = None) -
     Each step folds in the largest extremes of all training calls on all ranks. Learned ranges join
     the optimizer. The result's `remove()` undoes it.
     """
-    if not hasattr(optimizer, "_get_auxiliary_var"):
+    if not _compat.is_optimizer(optimizer):
         raise _checks.wrong_type("optimizer", "a Paddle optimizer", optimizer)
     return _PaddleStepHook(model, optimizer, process_group)

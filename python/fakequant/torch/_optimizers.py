@@ -7,13 +7,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from . import _compat
+
 
 class _Torch:
     base: type = Optimizer
     layer: type = nn.Module
 
     def children(self, layer: Any) -> Mapping[str, Any]:
-        return vars(layer).get("_modules") or {}
+        return _compat.children(layer)
 
     def parameters(self, optimizer: Any) -> list[Tensor]:
         groups = getattr(optimizer, "param_groups", [])

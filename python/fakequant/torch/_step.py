@@ -1,8 +1,7 @@
 """`update_on_step` for PyTorch's optimizers."""
 
-import functools
+import weakref
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -10,51 +9,37 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _checks
+from .._layers.quantizer import NOTHING_PENDING, Quantizer
 from .._model.step import StepHook
+from . import _compat
 from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 
-_HOOKS: "WeakSet[_TorchStepHook]" = WeakSet()
 
-
-@functools.cache
-def _watch_loss_scaling() -> None:
-    """A GradScaler skips a step by not calling the optimizer, so no hook would hear of it."""
-    step = torch.amp.GradScaler.step
-
-    @functools.wraps(step)
-    def watched(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        inner = _innermost(optimizer)
-        hooks = sorted((each for each in _HOOKS if each._optimizer() is inner), key=_age)
-        before = {hook: hook._steps for hook in hooks}
-        result = step(scaler, optimizer, *args, **kwargs)
-        for hook, steps in before.items():
-            if hook._steps == steps:
-                hook._finish_step(skipped=True)
-        return result
-
-    torch.amp.GradScaler.step = watched  # type: ignore[method-assign, assignment]
-
-
-def _age(hook: "_TorchStepHook") -> int:
-    """Every rank must run the hooks' collectives in one order."""
-    return hook._handle.id
-
-
-def _innermost(optimizer: Any) -> Any:
-    """accelerate, Lightning and timm wrap the optimizer that runs the hooks."""
+def _unwrapping(optimizer: Any) -> list[Optimizer]:
+    """accelerate, Lightning and timm wrap the optimizer that runs the hooks. It comes last."""
     for each in vars(optimizer).values():
         if isinstance(each, Optimizer) and each.param_groups is optimizer.param_groups:
-            return _innermost(each)
-    return optimizer
+            return [optimizer, *_unwrapping(each)]
+    return [optimizer]
+
+
+def _has_overflowed(optimizer: Optimizer | None) -> bool:
+    gradients = (each.grad for each in OPTIMIZERS.parameters(optimizer))
+    # Ranks that share a DTensor skip a step together.
+    own = [each for each in gradients if type(each) is Tensor and not each.is_sparse]
+    return not nn.utils.get_total_norm(own, float("inf")).isfinite()
 
 
 class _TorchStepHook(StepHook):
     def __init__(self, model: nn.Module, optimizer: Optimizer, group: Any) -> None:
-        self._group, self._steps = group, 0
+        optimizers = _unwrapping(optimizer)
+        self._group, self._wrapping = group, weakref.WeakSet(optimizers)
+        # What the step that a GradScaler is deciding on would fold in.
+        self._set_aside: list[tuple[Quantizer, Tensor]] = []
         distributed = dist.is_available() and dist.is_initialized()
         ranks = dist.get_world_size(group) if distributed else 1
-        super().__init__(model, optimizer, MODELS, OPTIMIZERS, ranks)
+        super().__init__(model, optimizers[-1], MODELS, OPTIMIZERS, ranks)
 
     def _adopt(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         # A new group would break a scheduler that has counted them.
@@ -65,15 +50,31 @@ class _TorchStepHook(StepHook):
             group["params"].append(parameter)
 
     def _install(self, optimizer: Optimizer) -> None:
-        _watch_loss_scaling()
-        self._first_handle = optimizer.register_step_pre_hook(self._before_step)
-        self._handle = optimizer.register_step_post_hook(self._after_step)
-        _HOOKS.add(self)
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+        for each in self._wrapping:
+            _compat.add_scaler_hook(each, self._before_scaler)
 
     def _uninstall(self, optimizer: Optimizer) -> None:
-        _HOOKS.discard(self)
-        self._first_handle.remove()
-        self._handle.remove()
+        for handle in self._handles:
+            handle.remove()
+        for each in self._wrapping:
+            _compat.remove_scaler_hook(each, self._before_scaler)
+
+    @torch.compiler.disable
+    def _before_scaler(self) -> None:
+        """A GradScaler skips a step by not calling the optimizer, so no other hook may follow."""
+        self._note_step()
+        self._set_aside = []
+        if self._ranks > 1 and _has_overflowed(self._optimizer()):
+            # Other ranks may take the step.
+            self._finish_step(self._pool(skipped=True))
+            return
+        for quantizer, extremes in self._pool():
+            self._set_aside.append((quantizer, extremes.clone()))
+            quantizer.pending.fill_(NOTHING_PENDING)
 
     @torch.compiler.disable
     def _before_step(self, *arguments: Any) -> None:
@@ -81,10 +82,9 @@ class _TorchStepHook(StepHook):
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *arguments: Any) -> None:
-        self._steps += 1
-        # A fused optimizer is always called, and skips the step on the device.
-        found_inf = getattr(optimizer, "found_inf", None)
-        self._finish_step(False if found_inf is None else found_inf != 0)
+        # After a later backward pass, it is that of a step that was skipped.
+        pooled, self._set_aside = [] if self._watch.has_heard() else self._set_aside, []
+        self._finish_step(pooled or self._pool(_compat.skips_on_device(optimizer)))
 
     def _largest(self, tensors: list[Tensor]) -> list[Tensor]:
         joined = torch.cat([each.flatten().to(tensors[0].device) for each in tensors])
@@ -104,4 +104,4 @@ def update_on_step(model: nn.Module, optimizer: Optimizer, process_group: Any = 
     """
     if not isinstance(optimizer, Optimizer):
         raise _checks.wrong_type("optimizer", "a torch optimizer", optimizer)
-    return _TorchStepHook(model, _innermost(optimizer), process_group)
+    return _TorchStepHook(model, optimizer, process_group)

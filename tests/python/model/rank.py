@@ -50,6 +50,15 @@ with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
 results["ranges"] = [layer.range.item() for layer in layers]
 results["collectives"] = all_reduce.call_count
 
+if framework == "torch":
+    # Only the last rank's scaler skips the step.
+    layer = q.prepare(nn.Linear(1, 1), activation="int8")
+    stepper, scaler = sgd(layer.parameters()), torch.amp.GradScaler("cpu")
+    q.update_on_step(layer, stepper)
+    scaler.scale(layer(tensor([1.0 + rank])) * [1, 1, torch.inf][rank]).backward()
+    scaler.step(stepper)
+    assert layer.input_quantizer.range == 2
+
 try:
     q.update_on_step(q.FakeQuantize("int8:axis=0"), optimizer)
 except ValueError as error:

@@ -1,6 +1,7 @@
 """update_on_step: accumulation, recomputation, loss scaling and ranks, in both frameworks."""
 
 import copy
+import functools
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ import paddle
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from layers.frameworks import PADDLE, TORCH, each_framework, gradients_of, images, network, state_of
 
 
@@ -227,27 +229,78 @@ def test_accelerates_optimizer_steps_once_for_each_accumulation():
         assert range_of(TORCH, model) == expected
 
 
-@pytest.mark.parametrize("kind", ["torch", "fused", "paddle", "minimize"])
+@pytest.mark.parametrize(
+    "kind", ["torch", "fused", "clipped", "wrapped", "accelerate", "paddle", "minimize"]
+)
 def test_a_step_that_loss_scaling_skips_stores_nothing(kind):
-    f = TORCH if kind in ("torch", "fused") else PADDLE
-    model = f.q.prepare(f.nn.Linear(1, 1), None, "int8", gradient="int8", observer="running_max")
+    f = PADDLE if kind in ("paddle", "minimize") else TORCH
+    model = f.q.prepare(f.nn.Linear(1, 1), None, "int8", observer="running_max")
     if f is TORCH:
         optimizer = torch.optim.Adam(model.parameters(), fused=kind == "fused")
         scaler = torch.amp.GradScaler("cpu")
     else:
         optimizer = paddle.optimizer.Adam(parameters=model.parameters())
         scaler = cpu_scaler()
+    if kind in ("wrapped", "accelerate"):
+        Accelerator(cpu=True)
+        optimizer = AcceleratedOptimizer(optimizer, scaler=None if kind == "wrapped" else scaler)
     f.q.update_on_step(model, optimizer)
-    for size, factor, expected in (1, 1, 1), (100, np.inf, 1), (2, 1, 2):
-        f.clear(optimizer)
+    for size, factor, expected in (1, 1, 1), (100, np.inf, 1), (2, 1, 2), (100, np.inf, 2):
+        # As transformers' Trainer does, and not through the optimizer.
+        model.zero_grad()
         loss = scaler.scale(model(f.tensor([[size]])).sum() * factor)
         loss.backward()
+        if kind == "clipped":
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1)
         if kind == "minimize":
             scaler.minimize(optimizer, loss)
+        elif kind == "accelerate":
+            optimizer.step()
+            assert optimizer.step_was_skipped == (factor != 1)
         else:
             scaler.step(optimizer)
             scaler.update()
         assert range_of(f, model) == expected
+
+
+def test_a_step_without_the_scaler_follows_one_that_it_skipped():
+    model, optimizer, _ = stepped(TORCH, "running_max")
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(TORCH.tensor([[100]])).sum() * np.inf).backward()
+    scaler.step(optimizer)
+    model.zero_grad()
+    train(TORCH, model, [optimizer], 3)
+    assert range_of(TORCH, model) == 3
+
+
+def traces(*objects):
+    """Their attributes, with a copy of each collection of hooks."""
+    return [
+        {name: copy.copy(each) if "hooks" in name else id(each) for name, each in vars(one).items()}
+        for one in objects
+    ]
+
+
+@each_framework
+@pytest.mark.parametrize("undo", ["remove", "unprepare"])
+def test_nothing_stays_patched_or_hooked(f, undo):
+    model = f.nn.Linear(1, 1)
+    optimizer = f.sgd(model.parameters())
+    # As a scheduler of PyTorch, or Paddle's sharding, does.
+    optimizer.step = functools.partial(optimizer.step)
+    scaler = (torch if f is TORCH else paddle).amp.GradScaler
+    before = traces(optimizer, type(optimizer), scaler)
+    f.q.prepare(model, "int8", "int8")
+    hook = f.q.update_on_step(model, optimizer)
+    assert traces(type(optimizer), scaler) == before[1:]
+    hook.remove() if undo == "remove" else f.q.unprepare(model)
+    assert traces(optimizer, type(optimizer), scaler) == before
+    # Neither the optimizer nor a parameter's hooks refer to it.
+    watch, hook = weakref.ref(hook._watch), weakref.ref(hook)
+    gc.collect()
+    assert hook() is watch() is None
+    assert f is PADDLE or not model.weight._backward_hooks
 
 
 def cpu_scaler():
