@@ -54,7 +54,7 @@ class Activations:
             for name, layer in self._models.named_layers(model):
                 if id(layer) in probes or not framework.stock_class(layer):
                     continue
-                site = framework.geometry(layer).site("input", type(layer).__name__)
+                site = framework.geometry(layer).site("input")
                 probe = probes[id(layer)] = Probe(f"{name}.input" if name else "input")
                 for_paddle = any(map(is_paddle, layer.parameters()))
                 for label, choice in chosen.items():

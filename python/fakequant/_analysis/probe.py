@@ -9,7 +9,8 @@ import numpy as np
 from .. import _core
 from .._formats import finfo
 from .._io.entries import Entry
-from .._layers.settings import Settings, Site
+from .._layers.settings import Settings
+from .._layers.site import Site
 from .._scheme import Scheme, SchemeLike, as_scheme
 from .._tensors.adapters import FLOAT_DTYPES
 from .._tensors.numpy_adapter import ADAPTER
@@ -110,7 +111,7 @@ class Probe:
             self.refusals[label] = f"no axis {scheme.axis!r}: it is not a layer's weight"
 
     def add_as_prepared(self, label: str, settings: Settings, site: Site, for_paddle: bool) -> None:
-        plan = settings.plan(site, for_paddle)
+        plan = settings.plan(site, for_paddle, owner=self.name)
         self.schemes[label], self._views[label] = as_scheme(plan.scheme), plan.transposed_groups
 
     @property

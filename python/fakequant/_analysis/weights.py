@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._io.entries import Entry
-from .._layers.settings import Geometry, Site
+from .._layers.site import Geometry, Site
 
 # The layer's name, with its dot. The variants are those of pruning, weight norm and static graphs.
 _WEIGHT = re.compile(
@@ -111,7 +111,7 @@ def _site(weight: _Weight, is_in_first: bool) -> Site:
             out_first = not _TRANSPOSED.search(weight.kind)
         groups = weight.outputs // shape[1] or (shape[0] if shape[1] == 1 else 1)
         groups = 1 if shape[0] % groups else groups
-    return Geometry(-1, 0, 0, out_first, groups).site("weight", weight.entry.name)
+    return Geometry(-1, 0, 0, out_first, groups).site("weight")
 
 
 def identify(entries: Sequence[Entry]) -> list[Source]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from .._layers.prepared import SLOTS, Prepared
+from .._layers.prepared import Prepared
 from .._layers.quantizer import Quantizer
 from .._layers.ranges import naming
 from .._scheme import as_scheme
@@ -20,16 +20,11 @@ def exporting(name: str, quantizer: Quantizer) -> AbstractContextManager[None]:
 
 
 def weight_quantizer(layer: object) -> Quantizer | None:
-    return getattr(layer, SLOTS["weight"]) if isinstance(layer, Prepared) else None
+    return getattr(layer, "weight_quantizer", None) if isinstance(layer, Prepared) else None
 
 
 def _codes(quantizer: Quantizer, x: Tensor) -> Quantized:
-    plan, given = quantizer._plan, {}
-    if plan.observer != "dynamic":
-        given[plan.given], zero_point = quantizer._observe(x, "evaluate")
-        if plan.given == "scale":
-            given["zero_point"] = zero_point
-    return quantize(x, plan.evaluation_scheme, **given)
+    return quantize(x, quantizer._plan.evaluation_scheme, **quantizer._evaluated(x))
 
 
 def weight_codes(quantizer: Quantizer, weight: Tensor) -> Quantized:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from .._model.framework import Named, inside
+from .._model.patterns import Named, inside
 
 # These call their sublayers, or `prepare` knows that they do not.
 _KNOWN = ("torch", "paddle", "numpy", "accelerate", "fakequant")

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._layers.quantizer import Quantizer
 from .._layers.standalone import Standalone
-from .._model.framework import Named
+from .._model.patterns import Named
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, dtype_name, numpy_dtype, to_array
 from .._tensors.functional import Quantized

@@ -1,17 +1,34 @@
-"""What `prepare` turns a layer into. The layer stays the same object, with a derived class."""
+"""The class that a layer takes on when it is prepared, and what a call of it then does."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._tensors.adapters import Tensor
 
-# The sublayers of a prepared layer, by role. Each may be None.
-SLOTS = {role: f"{role}_quantizer" for role in ("input", "weight", "gradient")}
 # The sublayer that holds the `quantizer` of a module's output. Calling it changes nothing, since a
 # parent may call every sublayer.
 OUTPUT_SLOT = "quantized_output"
+
+# Does a layer's work in place of its `forward`, given the layer with rounded weights.
+Run = Callable[..., Any]
+
+
+class Anchor(NamedTuple):
+    """What a call needs to know of a `Site`."""
+
+    role: str
+    name: str
+    position: int | None = None
+
+    @property
+    def slot(self) -> str:
+        """The sublayer that rounds it, which may be None."""
+        return f"{self.name}_quantizer"
+
+
+LINEAR = (Anchor("input", "input", 0), Anchor("weight", "weight"), Anchor("gradient", "gradient"))
 
 
 class Derived:
@@ -22,98 +39,126 @@ class Derived:
     """
 
     _plain: Any
-    _mixins: tuple[type, ...]
+    # The arguments of `prepared_class`.
+    _recipe: tuple[Any, ...]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Pickle cannot find a class that is made at run time.
-        return _blank, (self._plain, self._mixins), self.__getstate__()
+        return _blank, self._recipe, self.__getstate__()
 
 
 class Prepared(Derived):
-    """A linear or convolution layer that has quantizers."""
+    """A layer that has quantizers."""
 
-    weight: Tensor
-    input_quantizer: Any
-    weight_quantizer: Any
-    gradient_quantizer: Any
-    # Of the layer with another weight.
-    _view: Any
+    _anchors: tuple[Anchor, ...]
+    _replica: Any
 
-
-class _WithWeight:
-    """A layer as its own forward sees it, but with another weight. Other threads see no change."""
-
-    def __init__(self, layer: Any, weight: Tensor) -> None:
-        self._layer = layer
-        self.weight = weight
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+    def _float_weight(self, name: str) -> Tensor:
+        """What the quantizer of that weight is given."""
+        return getattr(self, name)
 
 
-class _WithWeightInHelpers:
-    """The same for a subclass, whose methods may read the weight too. Mixed into that class."""
+class _Replica:
+    """A shallow copy of a layer, of the layer's own class, that has other weights.
 
-    # Hides any property of this name.
-    weight = None
+    Swapping the weights of the layer itself would show them to other threads, and torch.compile
+    refuses such a side effect in a recomputed block.
+    """
 
-    def __init__(self, layer: Any, weight: Any) -> None:
+    def __init__(self, layer: Any, weights: dict[str, Any]) -> None:
         self.__dict__.update(layer.__dict__)
-        self.__dict__.update({"_viewed_layer": layer, "weight": weight})
+        self.__dict__.update(weights)
+        self.__dict__["_original"] = layer
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._viewed_layer, name)
+        return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._viewed_layer, name, value)
-        _WithWeightInHelpers.__init__(self, self._viewed_layer, self.weight)
+        setattr(self._original, name, value)
+        self.__dict__[name] = value
 
 
-def _rounding_forward(plain: Any) -> Callable[..., Tensor]:
+def _rounding_forward(plain: Any, anchors: tuple[Anchor, ...], run: Run | None) -> Run:
+    signature = inspect.signature(plain.forward)
+    names = [*signature.parameters, *[""] * 256][1:]
+    # Paddle's layers take their first argument under either of two names.
+    inputs = tuple(
+        (each.slot, each.position, {names[each.position], *[["input", "x"], []][each.position > 0]})
+        for each in anchors
+        if each.position is not None
+    )
+    weights = tuple((each.slot, each.name) for each in anchors if each.role == "weight")
+    gradients = tuple(each.slot for each in anchors if each.role == "gradient")
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Prepared):
             # Somebody's wrapper has kept this method since before unprepare.
             return type(self).forward(self, *args, **kwargs)
-        x = args[0] if args else kwargs.pop("input" if "input" in kwargs else "x")
-        weight = self.weight
-        if self.input_quantizer is not None:
-            x = self.input_quantizer(x)
-        if self.weight_quantizer is not None:
-            weight = self.weight_quantizer(weight)
-        y = self._plain.forward(self._view(self, weight), x, *args[1:], **kwargs)
-        return y if self.gradient_quantizer is None else self.gradient_quantizer(y)
+        given = list(args)
+        for slot, position, keywords in inputs:
+            quantizer = getattr(self, slot)
+            if quantizer is not None and position < len(given):
+                given[position] = _rounded(quantizer, given[position])
+            elif quantizer is not None:
+                kwargs = _rounded_keywords(quantizer, kwargs, keywords)
+        rounded = {}
+        for slot, name in weights:
+            quantizer, weight = getattr(self, slot), self._float_weight(name)
+            rounded[name] = weight if quantizer is None else quantizer(weight)
+        layer = self._replica(self, rounded) if weights else self
+        y = (run or self._plain.forward)(layer, *given, **kwargs)
+        for slot in gradients:
+            y = _rounded_first(getattr(self, slot), y)
+        return y
 
     # Exporters match inputs to it. Not functools.wraps: to_static would convert what that wraps.
-    vars(forward)["__signature__"] = inspect.signature(plain.forward)
+    vars(forward)["__signature__"] = signature
     return forward
 
 
+def _rounded(quantizer: Any, x: Tensor) -> Tensor:
+    return None if x is None else quantizer(x)
+
+
+def _rounded_keywords(quantizer: Any, kwargs: dict[str, Any], keywords: set[str]) -> dict[str, Any]:
+    return {key: _rounded(quantizer, x) if key in keywords else x for key, x in kwargs.items()}
+
+
+def _rounded_first(quantizer: Any, y: Any) -> Any:
+    if quantizer is None:
+        return y
+    return (quantizer(y[0]), *y[1:]) if type(y) is tuple else quantizer(y)
+
+
 @functools.cache
-def prepared_class(plain: type, mixins: tuple[type, ...] = (Prepared,)) -> type:
-    members: dict[str, Any] = {"_plain": plain, "_mixins": mixins}
-    if Prepared not in mixins:
-        # Libraries look a layer up by the name of its class.
-        members.update(__module__=plain.__module__, __qualname__=plain.__qualname__)
-        return type(plain.__name__, (*mixins, plain), members)
-    members["forward"] = _rounding_forward(plain)
-    members["_view"] = _WithWeight
-    if "forward" not in vars(plain):
-        members["_view"] = type(plain.__name__, (_WithWeightInHelpers, plain), {})
-    return type(f"Prepared{plain.__name__}", (*mixins, plain), members)
+def prepared_class(
+    plain: type,
+    mixins: tuple[type, ...] = (Prepared,),
+    anchors: tuple[Anchor, ...] = LINEAR,
+    run: Run | None = None,
+) -> type:
+    members: dict[str, Any] = {"_plain": plain, "_recipe": (plain, mixins, anchors, run)}
+    weights = [each.name for each in anchors if each.role == "weight"]
+    if Prepared in mixins:
+        members.update(_anchors=anchors, forward=_rounding_forward(plain, anchors, run))
+        # Hides any property of a weight's name.
+        members["_replica"] = type(plain.__name__, (_Replica, plain), dict.fromkeys(weights))
+        if anchors == LINEAR:
+            return type(f"Prepared{plain.__name__}", (*mixins, plain), members)
+    # Libraries look a layer up by the name of its class.
+    members.update(__module__=plain.__module__, __qualname__=plain.__qualname__)
+    return type(plain.__name__, (*mixins, plain), members)
 
 
-def _blank(plain: type, mixins: tuple[type, ...] = (Prepared,)) -> object:
-    return object.__new__(prepared_class(plain, mixins))
+def _blank(*recipe: Any) -> object:
+    return object.__new__(prepared_class(*recipe))
 
 
 def quantize_output(module: Any, inputs: Any, output: Any) -> Any:
     """A forward hook. Of several outputs it takes the first, as a transformer's block needs."""
-    quantizer = module.quantized_output.quantizer
-    if type(output) is tuple:
-        return (quantizer(output[0]), *output[1:])
-    if isinstance(output, dict | list | tuple):
+    if isinstance(output, dict | list | tuple) and type(output) is not tuple:
         raise TypeError(
             f"outputs= names a {type(module).__name__}, which must return a tensor or a plain "
             f"tuple, got {type(output).__name__}"
         )
-    return quantizer(output)
+    return _rounded_first(module.quantized_output.quantizer, output)

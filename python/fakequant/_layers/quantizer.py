@@ -8,8 +8,10 @@ from .. import _checks, _core
 from .._scheme import as_scheme
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array
-from .._tensors.functional import fake_quantize, quantize_gradient
-from .settings import Geometry, Plan, Settings
+from .._tensors.functional import fake_quantize, quantize, quantize_gradient
+from .settings import Plan, Settings
+from .sharing import Peer, extremes, largest_state
+from .site import Site
 from .watch import LearnedRange, Optimizers, Watch
 
 # What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
@@ -64,7 +66,11 @@ class Quantizer:
     # The observer that the state is laid out for, or "dynamic" if there is no state.
     _observer: str
     _optimizers: Optimizers
+    # The framework's module.
+    _library: Any
     _for_paddle = False
+    # Those that share its range, itself among them.
+    _peers: tuple[Peer, ...] = ()
     # False for a quanter that learns from its first input whether it has a weight.
     _knows_role = True
     # Whether any of `_step_hooks`, which are update_on_step's, is left.
@@ -151,9 +157,15 @@ class Quantizer:
     def _deallocate(self) -> None:
         raise NotImplementedError
 
-    def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        """Runs the native observer, which gives the plan's `given` and any zero point."""
+    def _observe(self, x: Tensor, mode: str, state: Any = None) -> tuple[Tensor, Tensor]:
+        """Runs the native observer, which gives the plan's `given` and any zero point.
+
+        `state` stands in for `_state()`.
+        """
         raise NotImplementedError
+
+    def _bounds(self, x: Tensor, axes: list[int]) -> list[Tensor]:
+        return [x.amin(axes, True), x.amax(axes, True)]
 
     def _is_eager(self, x: Tensor) -> bool:
         """Whether x has values, and this code runs anew on each call."""
@@ -227,10 +239,14 @@ class Quantizer:
             raise ValueError(f"x must have a known length on its channel axis, got shape {shape}")
         self._allocate(self._state_shapes(sizes.pop()))
 
-    def _fit_channels(self, geometry: Geometry) -> None:
+    def _fit_channels(self, site: Site) -> None:
         """The same, if the ranges are those of the channels of a layer's input or output."""
-        if self._plan.axis == geometry.channel_axis and self._settings.scheme.block is None:
-            self._fit(geometry.probe(self._plan.role))
+        axis = site.axes.get("in" if site.role == "input" else "out")
+        is_per_channel = self._plan.axis == axis and self._settings.scheme.block is None
+        if site.channels and axis is not None and is_per_channel:
+            shape = [1] * max(axis + 1, -axis)
+            shape[axis] = site.channels
+            self._fit(shape)
 
     def _viewed(self, x: Tensor) -> Tensor:
         groups = self._plan.transposed_groups
@@ -244,6 +260,10 @@ class Quantizer:
         plan = self._plan
         # Zero, so that the forward pass keeps the observer's bits.
         change = self.range - self._constant(self.range)
+        # Each gets the gradient of the whole group, so they move as one.
+        for peer in self._peers:
+            if peer.quantizer is not self and peer.quantizer._moves():
+                change = change + (peer.quantizer.range - self._constant(peer.quantizer.range))
         if plan.given == "range":
             return first + change.reshape(first.shape), zero_point
         above, below = change[0].reshape(first.shape), change[1].reshape(first.shape)
@@ -279,25 +299,45 @@ class Quantizer:
         self._has_started = True
         return self._observe(x, "store")
 
+    def _arguments(self, first: Tensor, zero_point: Tensor) -> dict[str, Tensor]:
+        if self._plan.given == "scale":
+            return {"scale": first, "zero_point": zero_point}
+        return {self._plan.given: first}
+
+    def _shown(self, x: Tensor) -> Tensor:
+        """What decides the range of x: x itself, or the extremes of the weights that share it."""
+        return extremes(self, x) if self._peers and self._peers[0].layer is not None else x
+
+    def _evaluate(self, shown: Tensor) -> tuple[Tensor, Tensor]:
+        return self._observe(shown, "evaluate", largest_state(self) if self._peers else None)
+
+    def _evaluated(self, x: Tensor) -> dict[str, Tensor]:
+        """The arguments of fake_quantize in evaluation, for a viewed x. It has no side effect."""
+        shown = self._shown(x)
+        if self._plan.observer != "dynamic":
+            return self._arguments(*self._evaluate(shown))
+        if shown is x:
+            return {}
+        found = quantize(shown, self._plan.evaluation_scheme)
+        if self._plan.given == "range" and found.range is None:
+            return {"scale": found.scale}
+        return self._arguments(getattr(found, self._plan.given), found.zero_point)
+
     def _given(self, x: Tensor) -> dict[str, Tensor]:
         """Shows x to the observer, and returns the arguments that it has for fake_quantize."""
         plan = self._plan
-        if plan.observer == "dynamic":
-            return {}
-        if not self._groups():
+        if plan.observer != "dynamic" and not self._groups():
             self._fit(x.shape)
-        if not (self.training and self._moves()):
-            first, zero_point = self._observe(x, "evaluate")
-        else:
-            if self._watches and self._is_eager(x):
-                for watch in self._watches:
-                    watch.report()
-            first, zero_point = self._observe(x, "defer") if self._deferred else self._store(x)
-            if plan.observer == "learned":
-                first, zero_point = self._with_gradients(first, zero_point)
-        if plan.given == "scale":
-            return {"scale": first, "zero_point": zero_point}
-        return {plan.given: first}
+        if plan.observer == "dynamic" or not (self.training and self._moves()):
+            return self._evaluated(x)
+        if self._watches and self._is_eager(x):
+            for watch in self._watches:
+                watch.report()
+        x = self._shown(x)
+        given = self._observe(x, "defer") if self._deferred else self._store(x)
+        if plan.observer == "learned":
+            given = self._with_gradients(*(self._evaluate(x) if self._peers else given))
+        return self._arguments(*given)
 
     def _quantize(self, x: Tensor) -> Tensor:
         if self._listener is not None:

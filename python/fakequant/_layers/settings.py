@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _checks, _core
 from .._formats import IntFormat
 from .._scheme import Scheme, SchemeLike, as_scheme
 from .._tensors.functional import ESTIMATORS
+from .site import Site
 
 _OBSERVERS = ("dynamic", *_core.OBSERVERS)
 # The most bytes that one quantizer's history may take.
@@ -54,46 +54,6 @@ def stock_bit_length(scheme: Scheme) -> int | tuple[int, int] | None:
     if isinstance(scheme.format, IntFormat):
         return scheme.format.bits if scheme.format.signed and not scheme.format.narrow else None
     return _FLOAT8_BITS.get(str(scheme.format))
-
-
-@dataclass(frozen=True)
-class Site:
-    """One tensor of one layer."""
-
-    role: str = "input"
-    # The name of the layer's type.
-    owner: str = "FakeQuantize"
-    # Where the channels "in" and "out" lie, for those that it has.
-    axes: Mapping[str, int] = field(default_factory=dict)
-    # Set for a convolution's weight: 0, or the groups of a transposed convolution.
-    transposed_groups: int | None = None
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """How a linear or convolution layer lays out its tensors."""
-
-    # The axis of the channels, in the input and the output.
-    channel_axis: int
-    in_channels: int
-    out_channels: int
-    # Whether the weight's axes start (out, in), and not (in, out).
-    out_first: bool
-    # None for a linear layer.
-    groups: int | None = None
-
-    def site(self, role: str, owner: str) -> Site:
-        if role != "weight":
-            return Site(role, owner, {"in" if role == "input" else "out": self.channel_axis})
-        axes = {"out": 0, "in": 1} if self.out_first else {"in": 0, "out": 1}
-        view = None if self.groups is None else 0 if self.out_first else self.groups
-        return Site(role, owner, axes, view)
-
-    def probe(self, role: str) -> tuple[int, ...]:
-        """A shape with the right length on the channel axis of the input or the output."""
-        shape = [1] * max(self.channel_axis + 1, -self.channel_axis)
-        shape[self.channel_axis] = self.in_channels if role == "input" else self.out_channels
-        return tuple(shape)
 
 
 @dataclass(frozen=True)
@@ -189,7 +149,7 @@ class Settings:
         scheme = self.scheme
         return scheme._has_two_levels or scheme.axis is scheme.block is None
 
-    def _axis(self, site: Site, as_matrix: bool) -> int | None:
+    def _axis(self, site: Site, as_matrix: bool, owner: str) -> int | None:
         axis = self.scheme.axis
         axes = {"out": 0, "in": 1} if as_matrix else site.axes
         if axis is None and isinstance(self.scheme.block, int):
@@ -200,17 +160,20 @@ class Settings:
         if axis not in axes:
             raise ValueError(
                 f"axis must be {' or '.join(['an integer', *map(repr, axes)])} for the "
-                f"{site.role} of {site.owner}, got {axis!r}"
+                f"{site.name} of {owner}, got {axis!r}"
             )
         return axes[axis]
 
-    def plan(self, site: Site, for_paddle: bool, held: bool = False) -> Plan:
+    def plan(
+        self, site: Site, for_paddle: bool, held: bool = False, owner: str = "FakeQuantize"
+    ) -> Plan:
+        """`owner` is what an error calls the layer."""
         groups = site.transposed_groups
         # No axis of a transposed convolution's weight holds the outputs of several groups.
         as_matrix = groups is not None and (
             self.scheme.block is not None or (groups > 1 and self.scheme.axis == "out")
         )
-        axis = self._axis(site, as_matrix)
+        axis = self._axis(site, as_matrix, owner)
         scheme = dataclasses.replace(self.scheme, axis=axis)
         if for_paddle and site.role != "gradient" and stock_bit_length(scheme):
             # So that a converted model gives the numbers that it trained with.
@@ -235,4 +198,8 @@ class Settings:
     def replan(self, plan: Plan, for_paddle: bool, held: bool) -> Plan:
         """For the tensor that `plan` was made for."""
         axes = {} if plan.axis is None else {"in": plan.axis, "out": plan.axis}
-        return self.plan(Site(plan.role, "", axes, plan.transposed_groups), for_paddle, held)
+        return self.plan(
+            Site(plan.role, plan.role, axes, transposed_groups=plan.transposed_groups),
+            for_paddle,
+            held,
+        )

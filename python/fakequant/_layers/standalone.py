@@ -4,7 +4,8 @@ from typing import Any, Self
 
 from .._scheme import SchemeLike
 from .quantizer import Quantizer
-from .settings import Settings, Site
+from .settings import Plan, Settings
+from .site import Site
 
 
 class Standalone(Quantizer):
@@ -32,15 +33,16 @@ class Standalone(Quantizer):
         estimator: str | None = None,
         channels: int | None = None,
     ) -> None:
-        self._set_up(Settings.checked(scheme, observer, window_size, estimator), Site(), channels)
+        settings = Settings.checked(scheme, observer, window_size, estimator)
+        self._set_up(settings, settings.plan(Site(), self._for_paddle), channels)
 
     @classmethod
-    def _at(cls, site: Site, settings: Settings) -> Self:
+    def _planned_as(cls, settings: Settings, plan: Plan) -> Self:
         layer = cls.__new__(cls)
-        layer._set_up(settings, site, None)
+        layer._set_up(settings, plan, None)
         return layer
 
-    def _set_up(self, settings: Settings, site: Site, channels: int | None) -> None:
+    def _set_up(self, settings: Settings, plan: Plan, channels: int | None) -> None:
         self._layer_type.__init__(self)
-        self._plan = settings.plan(site, self._for_paddle)
+        self._plan = plan
         self._create_state(settings, self._plan.observer, channels)

@@ -1,20 +1,26 @@
 """What the functions on whole models need to know of a framework."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from .._layers.quantizer import Quantizer
-from .._layers.settings import Geometry, Settings, Site
-
-Named = list[tuple[str, Any]]
+from .._layers.site import Geometry
+from .patterns import Named
 
 
 class Framework(Protocol):
+    # Its FakeQuantize, and its PerExpert.
+    quantizer_type: Any
+    experts_type: Any
+
     def named_layers(self, model: Any) -> Named:
         """The model and all its sublayers, each under every name that it has."""
 
-    def own_parameters(self, layer: Any) -> Iterable[str]: ...
+    def own_parameters(self, layer: Any) -> dict[str, Any]: ...
+
+    def shape(self, parameter: Any) -> Sequence[int]:
+        """(0,) if it is lazy."""
 
     def stock_class(self, layer: Any) -> Any:
         """The linear or convolution class that the layer derives from, or None."""
@@ -23,7 +29,11 @@ class Framework(Protocol):
         """Of a layer that has a stock class."""
 
     def obstacle(self, layer: Any) -> str | None:
-        """Why a layer stays in float, if for a reason that only this framework has."""
+        """Why a layer stays in float, if for a reason that only this framework has.
+
+        Raises:
+            ValueError: `prepare` is to refuse the layer, unless it is excluded.
+        """
 
     def rounding(self, layer: Any) -> str | None:
         """Describes a layer that rounds its input but is no `Quantizer`."""
@@ -61,18 +71,20 @@ class Framework(Protocol):
     def watch_first_run(self, model: Any) -> None:
         """Has `note_run` called after the model's next eager call. `open_shortcuts` undoes it."""
 
-    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
-        """A new one, where the first of these layers that has a parameter runs."""
+    def device(self, around: list[Any]) -> Any:
+        """Where the first layer runs, which lies in the others. None if it has no weight."""
+
+    def move(self, quantizer: Any, device: Any) -> None: ...
 
     def attach_output(self, layer: Any, quantizer: Quantizer) -> None:
         """Fills OUTPUT_SLOT, and hooks `quantize_output`."""
 
     def detach_output(self, layer: Any) -> None: ...
 
-    def close_shortcuts(self, model: Any) -> None:
+    def close_shortcuts(self, named: Named) -> None:
         """Turns off the paths that would sometimes go around a prepared layer."""
 
-    def open_shortcuts(self, model: Any) -> None: ...
+    def open_shortcuts(self, named: Named) -> None: ...
 
     def unwrapped(self, model: Any) -> Any:
         """The model inside any compiler's or data-parallel wrapper, which lengthens its names."""
@@ -94,9 +106,3 @@ class Framework(Protocol):
 
     def gather(self, value: Any, process_group: Any) -> list[Any]:
         """What every rank passed, in their order."""
-
-
-def inside(named: Named, parents: Iterable[str]) -> Named:
-    """The layers of these names, and all those within them."""
-    prefixes = tuple(f"{name}." if name else "" for name in parents)
-    return [(name, layer) for name, layer in named if f"{name}.".startswith(prefixes)]

@@ -1,25 +1,20 @@
 """What a model has quantized, and what it has not."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 from .._io.text import printable
-from .._layers.prepared import OUTPUT_SLOT, SLOTS, Prepared
+from .._layers.experts import PerExpert
 from .._layers.quantizer import Quantizer
-from .framework import Framework, Named, inside
+from .framework import Framework
+from .patterns import Named, join, lineage
+from .rules import REPLACED, Coverage, Rules
+from .sites import table, tensor_name
 
-# What a quantizer rounds, by its place in a layer: ours, and those of Paddle's two kinds of QAT.
-_ROLES = {
-    **{slot: role for role, slot in SLOTS.items()},
-    f"{OUTPUT_SLOT}.quantizer": "output",
-    **dict.fromkeys(("activation_quanter", "_fake_quant_input"), "input"),
-    **dict.fromkeys(("weight_quanter", "_fake_quant_weight"), "weight"),
-}
 # The parameters that weight_norm, spectral_norm and pruning compute a weight from.
 _WEIGHT_PARTS = ("weight", "weight_g", "weight_v", "weight_orig")
-_REPLACED = "its forward has been replaced"
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,14 @@ class Summary:
     """From the name of each weight that stays in float to the reason. Biases are not listed."""
     confirmed: bool
     """Whether the model has run. Only then can `left` hold a layer that its parent goes around."""
+    parameters: int
+    """How many values the model's parameters hold, biases too. A tied one counts once."""
+    rounded: int
+    """How many of them are rounded wherever they are used."""
+
+    @property
+    def rounded_share(self) -> float:
+        return self.rounded / max(self.parameters, 1)
 
     def __str__(self) -> str:
         width = max((len(printable(name)) for name in [*self.quantized, *self.left]), default=0)
@@ -40,28 +43,8 @@ class Summary:
         for title, rows in (first, self.quantized), ("Left in float", self.left):
             lines.append(f"{title}: {len(rows)}")
             lines += [f"  {printable(name):{width}}  {text}" for name, text in rows.items()]
+        lines.append(f"Rounded: {self.rounded_share:.1%} of {self.parameters:,} parameters")
         return "\n".join(map(printable, lines))
-
-
-def obstacles(framework: Framework, named: Named) -> dict[int, str]:
-    """Why `prepare` cannot quantize a layer, by its id."""
-    reasons = {}
-    for _, layer in named:
-        stock, kind = framework.stock_class(layer), type(layer).__name__
-        if isinstance(layer, Prepared):
-            stock = type(layer)
-        if reason := framework.obstacle(layer):
-            reasons[id(layer)] = reason
-        elif stock is None:
-            reasons[id(layer)] = f"{kind} is not a linear or convolution layer"
-        elif type(layer).forward is not stock.forward:
-            reasons[id(layer)] = f"{kind} has a forward of its own"
-        elif framework.inner_forward(layer) != MethodType(stock.forward, layer):
-            reasons[id(layer)] = _REPLACED
-    for _, parent in named:
-        for child in framework.bypassed(parent):
-            reasons[id(child)] = f"{type(parent).__name__} does not call it"
-    return reasons
 
 
 def note_run(layers: Iterable[Any]) -> None:
@@ -78,20 +61,14 @@ def calls(framework: Framework, named: Named) -> dict[int, bool | None]:
     found = {id(each): (each._has_run if has_run else None) for _, each in quantizers}
     # A compiled call leaves no trace, so there only an eager one tells.
     compiled = {id(part) for _, layer in named for part in framework.compiled_parts(layer)}
-    for name, layer in named:
-        if id(layer) in compiled:
-            within = [each for _, each in inside(quantizers, [name])]
-            if not any(each._has_run for each in within):
-                found.update(dict.fromkeys(map(id, within)))
+    within: dict[str, list[Quantizer]] = {n: [] for n, layer in named if id(layer) in compiled}
+    for name, quantizer in quantizers if within else ():
+        for each in within.keys() & lineage(name):
+            within[each].append(quantizer)
+    for group in within.values():
+        if not any(each._has_run for each in group):
+            found.update(dict.fromkeys(map(id, group)))
     return found
-
-
-def _tensor_name(name: str) -> str:
-    """What the quantizer of this name rounds. One that the user placed goes by its own."""
-    for slot, role in _ROLES.items():
-        if f".{name}".endswith(f".{slot}"):
-            return name.removesuffix(slot) + role
-    return name
 
 
 def _weight_name(name: str) -> str:
@@ -103,42 +80,73 @@ def _weight_name(name: str) -> str:
     return ".".join([*parts[:-1], "weight"]) if parts[-1] in _WEIGHT_PARTS else name
 
 
-def summarize(framework: Framework, named: Named) -> Summary:
-    called, reasons = calls(framework, named), obstacles(framework, named)
-    quantized, idle, layers = {}, {}, dict(named)
-    # The quantizers and their parts, whose parameters are no weights.
-    internal: set[str] = set()
-    for name, layer in named:
-        path = name.rpartition(".")[0]
-        if name and path in internal:
-            internal.add(name)
-            continue
-        tensor = _tensor_name(name)
-        if isinstance(layer, Quantizer):
-            if not layer._rounds:
-                idle[tensor] = "only observed"
-            elif not layer.enabled:
-                idle[tensor] = "turned off"
-            elif not layer._has_run and reasons.get(id(layers[path])) == _REPLACED:
-                idle[tensor] = _REPLACED
-            elif called[id(layer)] is False:
-                idle[tensor] = "it has not been called"
-            else:
-                quantized[tensor] = layer.extra_repr()
-        elif text := framework.rounding(layer):
-            quantized[tensor] = text
-        else:
-            continue
-        internal.add(name)
+def _reason(found: Coverage | str | None, layer: Any, key: str) -> str:
+    if not isinstance(found, Coverage):
+        return found or f"{type(layer).__name__} has no rule; see register_rule"
+    site = next((each for each in found.sites if each.name == key), None)
+    if site is None:
+        return f"the rule of {type(layer).__name__} does not name it"
+    if site.include:
+        return f"excluded, or include= lacks {site.include!r}"
+    return "excluded, or given no weight scheme"
 
-    left = {}
+
+def _quantized(
+    framework: Framework, named: Named, found: dict[int, Coverage | str]
+) -> tuple[dict[str, str], dict[str, str], bool]:
+    """By tensor: how it is rounded, and why its quantizer does nothing. Then `confirmed`."""
+    called, layers = calls(framework, named), dict(named)
+    quantized, idle = {}, {}
+    for row in table(named):
+        quantizer, holder = row.quantizer, layers[row.path.rpartition(".")[0]]
+        if not quantizer._rounds:
+            idle[row.name] = "only observed"
+        elif not quantizer.enabled:
+            idle[row.name] = "turned off"
+        elif not quantizer._has_run and found.get(id(row.layer or holder)) == REPLACED:
+            idle[row.name] = REPLACED
+        elif called[id(quantizer)] is False:
+            idle[row.name] = "it has not been called"
+        else:
+            quantized[row.name] = quantizer.extra_repr()
+    rounding: set[str] = set()
     for name, layer in named:
-        for own in () if name in internal else framework.own_parameters(layer):
-            parameter = f"{name}.{own}" if name else own
-            weight = _weight_name(parameter)
-            owner, _, last = weight.rpartition(".")
-            if weight in quantized or "bias" in last.split("_"):
+        if (text := framework.rounding(layer)) and rounding.isdisjoint(lineage(name)):
+            holder = name.rpartition(".")[0]
+            at = holder if isinstance(layers[holder], PerExpert) else name
+            quantized[tensor_name(at, layers)] = text
+            rounding.add(name)
+    quantized = {name: text for name, text in quantized.items() if name not in idle}
+    return quantized, idle, bool(quantized or idle) and None not in called.values()
+
+
+def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
+    found, layers = rules.survey(framework, named), dict(named)
+    quantized, idle, confirmed = _quantized(framework, named, found)
+    # The parameters of quantizers are no weights.
+    internal = {n for n, each in named if isinstance(each, Quantizer) or framework.rounding(each)}
+    holders: dict[int, list[str]] = {}
+    sizes = {}
+    for name, layer in named:
+        if internal.isdisjoint(lineage(name)):
+            for key, parameter in framework.own_parameters(layer).items():
+                holders.setdefault(id(parameter), []).append(join(name, key))
+                sizes[id(parameter)] = math.prod(framework.shape(parameter))
+
+    left, rounded = {}, 0
+    for parameter, names in holders.items():
+        in_use = [name.rpartition(".")[0] for name in names if _weight_name(name) in quantized]
+        is_rounded = bool(in_use)
+        for name in names:
+            weight = _weight_name(name)
+            owner, _, key = weight.rpartition(".")
+            # A layer may list a sublayer's parameter, as a Paddle LSTM does those of its cells.
+            is_alias = any(at in lineage(owner) or owner in lineage(at) for at in in_use)
+            is_alias = is_alias and not isinstance(found.get(id(layers.get(owner))), Coverage)
+            if weight in quantized or is_alias or "bias" in key.split("_"):
                 continue
-            usual = "excluded, or given no weight scheme" if last == "weight" else "not the weight"
-            left[parameter] = idle.get(weight) or reasons.get(id(layers.get(owner, layer)), usual)
-    return Summary(quantized, left, bool(quantized or idle) and None not in called.values())
+            layer = layers.get(owner, layers[name.rpartition(".")[0]])
+            left[name] = idle.get(weight) or _reason(found.get(id(layer)), layer, key)
+            is_rounded = False
+        rounded += sizes[parameter] * is_rounded
+    return Summary(quantized, left, confirmed, sum(sizes.values()), rounded)

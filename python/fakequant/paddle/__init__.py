@@ -2,9 +2,10 @@
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
 from .._analysis.activations import Activations as _Activations
+from .._layers.site import Site
 
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
-from . import _adapter, ops  # noqa: F401
+from . import _adapter, _rules, ops  # noqa: F401
 from ._accelerate import accelerate
 from ._convert import convert
 from ._export import export
@@ -12,6 +13,7 @@ from ._factories import Observer, Quanter
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
 from ._prepare import MODELS as _MODELS
+from ._qat import load_qat
 from ._step import update_on_step
 
 _CALIBRATING = _Calibrating(_MODELS)
@@ -19,6 +21,7 @@ _CALIBRATING = _Calibrating(_MODELS)
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
 unprepare = _MODELS.unprepare
+register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
@@ -32,6 +35,7 @@ __all__ = [
     "FakeQuantize",
     "Observer",
     "Quanter",
+    "Site",
     "accelerate",
     "analyze",
     "calibrate",
@@ -41,8 +45,10 @@ __all__ = [
     "freeze_observers",
     "load_calibration",
     "load_packed",
+    "load_qat",
     "ops",
     "prepare",
+    "register_rule",
     "save_calibration",
     "save_packed",
     "summary",

@@ -12,7 +12,7 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer
 from paddle.quantization import BaseObserver
 
 from .._export.readers import weights_read
-from .._layers.prepared import SLOTS, Prepared
+from .._layers.prepared import Prepared
 from ._copied import all_layers
 from ._deployable import NoDataError
 from ._graphs import outdate_layers
@@ -36,7 +36,7 @@ def weight_name(parent: nn.Layer, name: str) -> str | None:
     if isinstance(parent, ConvertibleQuantedLayer):
         return {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(name)
     # A weight that is computed on each call, as by weight_norm, is rounded on each call.
-    is_weight = isinstance(parent, Prepared) and name == SLOTS["weight"]
+    is_weight = isinstance(parent, Prepared) and name == "weight_quantizer"
     return "weight" if is_weight and "weight" in parent._parameters else None
 
 
@@ -83,7 +83,7 @@ def _changes(parent: nn.Layer, name: str, child: nn.Layer, is_read: bool) -> lis
     weight = None if held is None else getattr(parent, held)
     if not isinstance(child, PaddleQuantizer):
         rounding = _foreign_rounding(child)
-    elif child.enabled and not (isinstance(parent, Prepared) and name == SLOTS["gradient"]):
+    elif child.enabled and not (isinstance(parent, Prepared) and name == "gradient_quantizer"):
         rounding = _our_rounding(parent, child, weight)
     else:
         return [_Change(parent, name, nn.Identity())]

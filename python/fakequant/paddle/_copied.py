@@ -11,7 +11,7 @@ from paddle import nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
 from .._export.readers import weights_read
-from .._model.framework import Named
+from .._model.patterns import Named
 
 
 def all_layers(model: nn.Layer | None) -> Named:

@@ -24,6 +24,7 @@ from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
 from ._optimizers import OPTIMIZERS
 from ._plugin import check_tensor, compiled, dtype_name, keeping_dtypes
+from ._qat import QAT_ENTRIES, from_qat
 from ._state import Receiver, derived_entry, entry_array, overwrite
 
 
@@ -54,6 +55,7 @@ def check_input(x: Any) -> None:
 class PaddleQuantizer(Deployable, ExactState):
     """What FakeQuantize shares with the layers of `Quanter` and `Observer`."""
 
+    _library = paddle
     _for_paddle = True
     _optimizers = OPTIMIZERS
     _calls: Calls | None = None
@@ -122,8 +124,12 @@ class PaddleQuantizer(Deployable, ExactState):
     def _state(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in STATE}
 
-    def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        return observe(x, self._plan.evaluation_scheme, self._observer, mode, self._state())
+    def _bounds(self, x: Tensor, axes: list[int]) -> list[Tensor]:
+        # Paddle reduces no half-precision tensor on a CPU.
+        return super()._bounds(x if x.dtype == paddle.float64 else x.astype("float32"), axes)
+
+    def _observe(self, x: Tensor, mode: str, state: Any = None) -> tuple[Tensor, Tensor]:
+        return observe(x, self._plan.evaluation_scheme, self._observer, mode, state or self._state())
 
     def _read_state(self) -> dict[str, Array]:
         return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
@@ -168,10 +174,12 @@ class PaddleQuantizer(Deployable, ExactState):
         own = {name: state.pop(prefix + name) for name in self._entries if prefix + name in state}
         shapes: dict[str, Any] = {name: list(each.shape) for name, each in entries.items()}
         try:
+            if "_scale" in entries:
+                entries = from_qat(self, prefix, entries)
             new = checkpoint.migrated(self, entries)
         except ValueError as error:
             # Paddle skips them as it does a weight of another shape, and its warning shows this.
-            shapes = {name: [str(error)] for name in entries}
+            shapes = {name: [str(error)] for name in found}
         else:
             if self._observer_if(new.held) == "dynamic":
                 shapes = {name: each for name, each in shapes.items() if name not in STORED}
@@ -188,7 +196,7 @@ class PaddleQuantizer(Deployable, ExactState):
             state[prefix + checkpoint.HEADER] = derived_entry(header, self._load_header)
             return
         source, by_structure = incoming
-        keys = {name: prefix + name for name in self._entries}
+        keys = {name: prefix + name for name in (*self._entries, *QAT_ENTRIES)}
         if not by_structure:
             keys = {name: state[key].name for name, key in keys.items() if key in state}
         self._receive(state, prefix, {n: source[key] for n, key in keys.items() if key in source})

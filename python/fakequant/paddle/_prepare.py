@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -20,11 +20,12 @@ from paddle.nn.quant import quant_layers
 from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter
 from paddle.quantization import BaseObserver, BaseQuanter
 
+from .._layers.experts import PerExpert
 from .._layers.prepared import OUTPUT_SLOT, quantize_output
 from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
-from .._layers.settings import Geometry, Settings, Site
-from .._model.framework import Named
+from .._layers.site import Geometry
+from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
 from ._graphs import outdate_layers
@@ -34,7 +35,7 @@ from ._stock import Dequantize, QuantizeDequantize
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _PARALLEL = (ColumnParallelLinear, RowParallelLinear)
 _LINEAR = (nn.Linear, paddle.compat.nn.Linear, FusedLinear, *_PARALLEL)
-_STOCK = (*_LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
+STOCK = (*_LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
 _PADDLES_QUANTERS = (
     BaseQuanter,
     LinearQuanterDequanter,
@@ -54,6 +55,10 @@ class QuantizedOutput(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return x
+
+
+class Experts(PerExpert, nn.LayerList):
+    _library = paddle
 
 
 class _SameItems(SameItems):
@@ -83,16 +88,21 @@ def _remove_hook(layer: nn.Layer, hook: Any) -> None:
 
 
 class _Paddle:
+    quantizer_type, experts_type = FakeQuantize, Experts
+
     def named_layers(self, model: nn.Layer) -> Named:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))
 
-    def own_parameters(self, layer: nn.Layer) -> Iterable[str]:
+    def own_parameters(self, layer: nn.Layer) -> dict[str, Any]:
         # Batch norm keeps its statistics as parameters.
-        names = [name for name, value in layer._parameters.items() if value is not None]
-        return [name for name in names if name not in ("_mean", "_variance")]
+        own = layer.named_parameters(include_sublayers=False, remove_duplicate=False)
+        return {name: each for name, each in own if name not in ("_mean", "_variance")}
+
+    def shape(self, parameter: Any) -> Sequence[int]:
+        return list(parameter.shape)
 
     def stock_class(self, layer: nn.Layer) -> Any:
-        return next((each for each in _STOCK if isinstance(layer, each)), None)
+        return next((each for each in STOCK if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
         if isinstance(layer, _LINEAR):
@@ -169,13 +179,15 @@ class _Paddle:
     def watch_first_run(self, model: nn.Layer) -> None:
         model.register_forward_post_hook(_note_first_run)
 
-    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
-        quantizer = FakeQuantize._at(site, settings)
-        parameter = next((each for layer in beside for each in layer.parameters()), None)
+    def device(self, around: list[Any]) -> Any:
+        parameter = next((each for _, each in around[0].named_parameters()), None)
         # A lazy parameter, and one of a static program, has no place yet.
-        if isinstance(parameter, EagerParamBase) and parameter._is_initialized():
-            quantizer.to(parameter.place)
-        return quantizer
+        is_placed = isinstance(parameter, EagerParamBase) and parameter._is_initialized()
+        return parameter.place if parameter is not None and is_placed else None
+
+    def move(self, quantizer: Any, device: Any) -> None:
+        if quantizer.count.place != device:
+            quantizer.to(device)
 
     def attach_output(self, layer: nn.Layer, quantizer: Quantizer) -> None:
         setattr(layer, OUTPUT_SLOT, QuantizedOutput(quantizer))
@@ -185,11 +197,11 @@ class _Paddle:
         delattr(layer, OUTPUT_SLOT)
         _remove_hook(layer, quantize_output)
 
-    def close_shortcuts(self, model: nn.Layer) -> None:
+    def close_shortcuts(self, named: Named) -> None:
         """Paddle's layers have none."""
 
-    def open_shortcuts(self, model: nn.Layer) -> None:
-        for layer in model.sublayers(include_self=True):
+    def open_shortcuts(self, named: Named) -> None:
+        for _, layer in named:
             _remove_hook(layer, _note_first_run)
 
     def unwrapped(self, model: Any) -> Any:

@@ -11,7 +11,8 @@ from paddle.base.framework import EagerParamBase
 from paddle.jit.marker import force_dynamic, not_to_static
 from paddle.quantization import BaseObserver
 
-from .._layers.settings import Settings, Site
+from .._layers.settings import Settings
+from .._layers.site import Site
 from .._tensors.adapters import FLOAT_DTYPES
 from .._tensors.arrays import Array
 from ._deployable import Convertible
@@ -73,11 +74,11 @@ class RangeLayer(PaddleQuantizer, Convertible):
         layer, role = self._owner[0], "weight" if is_weight else "input"
         owner = type(layer).__name__
         if PADDLE.stock_class(layer):
-            site = PADDLE.geometry(layer).site(role, owner)
-            self._plan = self._settings.plan(site, True, self._held)
+            site = PADDLE.geometry(layer).site(role)
+            self._plan = self._settings.plan(site, True, self._held, owner)
             return
         try:
-            self._plan = self._settings.plan(Site(role, owner), True, self._held)
+            self._plan = self._settings.plan(Site(role, role), True, self._held, owner)
         except ValueError as error:
             raise ValueError(
                 f"{error}. Use QuantConfig.add_type_config to give this quanter to linear and "
@@ -135,7 +136,7 @@ class RangeLayer(PaddleQuantizer, Convertible):
         if weight is not None:
             self._fit(self._viewed(weight).shape)
         elif PADDLE.stock_class(layer):
-            self._fit_channels(PADDLE.geometry(layer))
+            self._fit_channels(PADDLE.geometry(layer).site("input"))
 
     def _confirm_role(self, weight: Tensor | None) -> None:
         """Takes the role from the layer that holds this one: of `weight`, or else of an input."""

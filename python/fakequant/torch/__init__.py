@@ -2,9 +2,10 @@
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
 from .._analysis.activations import Activations as _Activations
+from .._layers.site import Site
 
 # The adapter is imported now so that torch.compile finds fakequant's operators.
-from . import _adapter  # noqa: F401
+from . import _adapter, _rules  # noqa: F401
 from ._export import export_onnx
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
@@ -16,6 +17,7 @@ _CALIBRATING = _Calibrating(_MODELS)
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
 unprepare = _MODELS.unprepare
+register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
@@ -27,6 +29,7 @@ load_packed = _PACKED.load_packed
 
 __all__ = [
     "FakeQuantize",
+    "Site",
     "analyze",
     "calibrate",
     "enable_quantization",
@@ -35,6 +38,7 @@ __all__ = [
     "load_calibration",
     "load_packed",
     "prepare",
+    "register_rule",
     "save_calibration",
     "save_packed",
     "summary",

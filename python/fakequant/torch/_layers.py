@@ -46,6 +46,7 @@ def _widened(range: Tensor) -> Tensor:
 class FakeQuantize(Standalone, nn.Module):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
+    _library = torch
     _optimizers = OPTIMIZERS
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -101,13 +102,13 @@ class FakeQuantize(Standalone, nn.Module):
         buffers: Any = self._buffers
         return int(buffers["count"].shape[0])
 
-    def _observe(self, x: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    def _observe(self, x: Tensor, mode: str, state: Any = None) -> tuple[Tensor, Tensor]:
         original = self.pending
         is_held_weight = self._held and self._plan.role == "weight"
         if is_held_weight and self.count.device != x.device and not x.is_meta:
             # A dynamic weight's quantizer had no tensor by which to follow the model.
             self.to(x.device)
-        range, *rest = self._state().values()
+        range, *rest = (state or self._state()).values()
         wide = _widened(range)
         observe = _observe.observe_traced if is_traced(x) else _observe.observe
         given = observe(x, self._plan.evaluation_scheme, self._observer, mode, wide, *rest)

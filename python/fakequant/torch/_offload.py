@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._layers.quantizer import Quantizer
-from .._model.framework import Named
+from .._model.patterns import Named
 
 
 def _flattened(hook: Any) -> list[Any]:
@@ -31,10 +31,11 @@ def execution_device(layers: Iterable[object]) -> Any:
 
 
 def _check_loads_no_range(name: str, layer: nn.Module, quantizers: list[Quantizer]) -> None:
-    observers = {each._observer for each in quantizers} - {"dynamic"}
     for hook in _hooks(layer):
-        is_whole = getattr(hook, "offload", False) and getattr(hook, "place_submodules", False)
-        if is_whole and ("learned" in observers or (observers and hook.offload_buffers)):
+        if not (getattr(hook, "offload", False) and getattr(hook, "place_submodules", False)):
+            continue
+        observers = {each._observer for each in quantizers} - {"dynamic"}
+        if "learned" in observers or (observers and hook.offload_buffers):
             raise ValueError(
                 f"accelerate offloads {name or 'the model'} as a whole, so its quantizers cannot "
                 "keep their ranges. Offload the model without preload_module_classes."

@@ -1,7 +1,7 @@
 """PyTorch's layers, as `prepare` needs to know them."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._layers.experts import PerExpert
 from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, quantize_output
 from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
-from .._layers.settings import Geometry, Settings, Site
-from .._model.framework import Named
+from .._layers.site import Geometry
+from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
 from . import _offload
 from ._layers import FakeQuantize
 
-_STOCK = (
+STOCK = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
@@ -37,6 +38,10 @@ class QuantizedOutput(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x
+
+
+class Experts(PerExpert, nn.ModuleList):
+    _library = torch
 
 
 class _SameItems(SameItems):
@@ -62,16 +67,21 @@ def _remove_hook(hooks: dict[int, Any], hook: Any) -> None:
 
 
 class _Torch:
+    quantizer_type, experts_type = FakeQuantize, Experts
+
     def named_layers(self, model: nn.Module) -> Named:
         return list(model.named_modules(remove_duplicate=False))
 
-    def own_parameters(self, layer: nn.Module) -> Iterable[str]:
-        return [name for name, _ in layer.named_parameters(recurse=False)]
+    def own_parameters(self, layer: nn.Module) -> dict[str, Any]:
+        return dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+
+    def shape(self, parameter: Any) -> Sequence[int]:
+        return (0,) if nn.parameter.is_lazy(parameter) else parameter.shape
 
     def stock_class(self, layer: nn.Module) -> Any:
         # A model that holds a Conv1D has imported it.
         utilities = sys.modules.get("transformers.pytorch_utils")
-        classes = (*_STOCK, utilities.Conv1D) if utilities else _STOCK
+        classes = (*STOCK, utilities.Conv1D) if utilities else STOCK
         return next((each for each in classes if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
@@ -80,7 +90,7 @@ class _Torch:
             raise ValueError("a lazy layer must run once first")
         if isinstance(layer, nn.Linear):
             return Geometry(-1, layer.in_features, layer.out_features, out_first=True)
-        if not isinstance(layer, _STOCK):
+        if not isinstance(layer, STOCK):
             return Geometry(-1, layer.weight.shape[0], layer.nf, out_first=False)
         convolution: Any = layer
         return Geometry(
@@ -155,13 +165,16 @@ class _Torch:
     def watch_first_run(self, model: nn.Module) -> None:
         model.register_forward_hook(_note_first_run)
 
-    def quantizer(self, settings: Settings, site: Site, beside: list[Any]) -> Quantizer:
-        quantizer = FakeQuantize._at(site, settings)
-        parameter = next((each for layer in beside for each in layer.parameters()), None)
+    def device(self, around: list[Any]) -> Any:
+        parameter = next(around[0].parameters(), None)
         if parameter is None:
-            return quantizer
-        device = _offload.execution_device(beside) if parameter.is_meta else None
-        return quantizer.to(parameter.device if device is None else device)
+            return None
+        device = _offload.execution_device(around) if parameter.is_meta else None
+        return parameter.device if device is None else device
+
+    def move(self, quantizer: Any, device: Any) -> None:
+        if quantizer.pending.device != device:
+            quantizer.to(device)
 
     def attach_output(self, layer: nn.Module, quantizer: Quantizer) -> None:
         setattr(layer, OUTPUT_SLOT, QuantizedOutput(quantizer))
@@ -171,11 +184,12 @@ class _Torch:
         delattr(layer, OUTPUT_SLOT)
         _remove_hook(layer._forward_hooks, quantize_output)
 
-    def close_shortcuts(self, model: nn.Module) -> None:
-        if isinstance(model, nn.Linear):
+    def close_shortcuts(self, named: Named) -> None:
+        model = named[0][1]
+        if isinstance(model, Prepared):
             # It may be part of a transformer that we are not shown.
-            model.register_forward_pre_hook(_keep_slow_path)
-        for layer in model.modules():
+            named[0][1].register_forward_pre_hook(_keep_slow_path)
+        for layer in dict.fromkeys(layer for _, layer in named):
             if not isinstance(layer, nn.TransformerEncoder | nn.TransformerEncoderLayer):
                 continue
             if not any(isinstance(each, Prepared | QuantizedOutput) for each in layer.modules()):
@@ -184,8 +198,8 @@ class _Torch:
             if getattr(layer, "use_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=False, _used_nested_tensor=True)
 
-    def open_shortcuts(self, model: nn.Module) -> None:
-        for layer in model.modules():
+    def open_shortcuts(self, named: Named) -> None:
+        for _, layer in named:
             _remove_hook(layer._forward_pre_hooks, _keep_slow_path)
             _remove_hook(layer._forward_hooks, _note_first_run)
             if vars(layer).pop("_used_nested_tensor", False):

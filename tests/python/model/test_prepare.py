@@ -157,7 +157,7 @@ def test_overrides_exclusions_and_the_summary(f):
         "body.1.weight": weight,
     }
     assert summary.left == {
-        "embedding.weight": "Embedding is not a linear or convolution layer",
+        "embedding.weight": "excluded, or include= lacks 'embedding'",
         "own.weight": "Own has a forward of its own",
         "unseen.weight": "it has not been called",
         "head.weight": "excluded, or given no weight scheme",

@@ -1,0 +1,181 @@
+"""One call of `prepare`: all that it is to change, worked out before the first change."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from .._layers.experts import PerExpert
+from .._layers.prepared import OUTPUT_SLOT, Anchor, Prepared
+from .._layers.settings import Settings
+from .._layers.sharing import Peer
+from .._layers.site import Site
+from . import sharing
+from .building import Builder
+from .framework import Framework
+from .options import EXTRAS, Options, overridden
+from .patterns import Finder, Named, patterns
+from .rules import Coverage, Refusal, Rules
+
+
+def _prepared_already(name: str) -> ValueError:
+    return ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
+
+
+def _settings_of(quantizer: Any) -> Settings | None:
+    quantizer = quantizer[0] if isinstance(quantizer, PerExpert) else quantizer
+    return getattr(quantizer, "_settings", None)
+
+
+def output_owners(named: Named) -> Named:
+    # By name, since a compiler's wrapper shows the attributes of the layer inside it.
+    layers, paths = dict(named), (name.rpartition(".") for name, _ in named)
+    return [(parent, layers[parent]) for parent, _, last in paths if last == OUTPUT_SLOT]
+
+
+class Preparation:
+    def __init__(self, framework: Framework, rules: Rules, named: Named, options: Options) -> None:
+        self._framework, self._named, self._defaults = framework, named, options
+        self._finder = Finder(named)
+        self._builder = Builder(framework, self._finder.layers)
+        self.found = rules.survey(framework, named)
+        # The first name of each layer, by its id.
+        self._names = {id(layer): name for name, layer in reversed(named)}
+        self._old = {id(layer): name for name, layer in named if isinstance(layer, Prepared)}
+        self._embeddings: set[int] = set()
+        self._extras: set[str | None] = set()
+        self.built: dict[int, tuple[str, Any, dict[str, Any]]] = {}
+        self.outputs: list[tuple[Any, Any]] = []
+        self.groups: list[list[Peer]] = []
+
+    def coverage(self, layer: Any) -> Coverage:
+        found = self.found.get(id(layer))
+        return found if isinstance(found, Coverage) else Coverage(())
+
+    def _cover_tied(self) -> None:
+        """A layer of no known kind that holds an embedding's weight is its head."""
+        layers = self._finder.layers.values()
+        sites = {
+            id(getattr(layer, site.name)): site
+            for layer in layers
+            for site in self.coverage(layer).sites
+            if site.include == "embedding"
+        }
+        self._embeddings = set(sites)
+        for layer in layers:
+            if id(layer) not in self.found and self._framework.is_callable(layer):
+                own = self._framework.own_parameters(layer).items()
+                if tied := [replace(sites[id(p)], name=key) for key, p in own if id(p) in sites]:
+                    self.found[id(layer)] = Coverage(tied)
+
+    def add_layers(self, overrides: object, exclude: object) -> None:
+        finder = self._finder
+        if self._defaults.values["embedding"] is not None:
+            self._cover_tied()
+        hits = [
+            hit for each in patterns("exclude", exclude) for hit in finder.matches("exclude", each)
+        ]
+        left = finder.within(hits)
+        covered = {}
+        for key, found in self.found.items():
+            if isinstance(found, Refusal) and key not in left:
+                raise ValueError(f"cannot prepare {self._names[key] or 'the model'}: {found}")
+            if isinstance(found, Coverage) and key not in left:
+                covered[key] = found.sites
+        for key, options in overridden(self._defaults, overrides, finder, covered).items():
+            name = self._names[key]
+            self._add_layer(name, finder.layers[name], options)
+        for key in covered:
+            layer = finder.layers[self._names[key]]
+            is_needed = any(id(each) in self.built for each in self.coverage(layer).serves)
+            if is_needed and key not in self._old:
+                self.built.setdefault(key, (self._names[key], layer, {}))
+
+    def _add_layer(self, name: str, layer: Any, options: Options) -> None:
+        chosen = [(site, options.settings(site)) for site in self.coverage(layer).sites]
+        self._extras.update(site.include for site, settings in chosen if settings)
+        if id(layer) in self._old:
+            for site, settings in chosen:
+                if (
+                    _settings_of(getattr(layer, Anchor(site.role, site.name).slot, None))
+                    != settings
+                ):
+                    raise _prepared_already(name)
+        elif own := {s.name: self._builder.build(name, s, each) for s, each in chosen if each}:
+            self.built[id(layer)] = name, layer, own
+
+    def add_outputs(self, outputs: object) -> None:
+        framework, finder, defaults = self._framework, self._finder, self._defaults
+        bypassed = {id(child) for _, parent in self._named for child in framework.bypassed(parent)}
+        served = {
+            id(child)
+            for _, layer, _ in self.built.values()
+            for child in self.coverage(layer).serves
+        }
+        had = {id(layer) for _, layer in output_owners(self._named)}
+        chosen, options = {}, {id(None): defaults}
+        for pattern in patterns("outputs", outputs):
+            scheme = outputs[pattern] if isinstance(outputs, Mapping) else None
+            if id(scheme) not in options:
+                options[id(scheme)] = defaults.changed({"activation": scheme})
+            settings = options[id(scheme)].settings(Site("output"))
+            if settings is None or (scheme is None and isinstance(outputs, Mapping)):
+                raise ValueError(f"outputs pattern {pattern!r} needs a scheme, or activation= one")
+            for name in finder.matches("outputs", pattern):
+                layer = framework.unwrapped(finder.layers[name])
+                is_called = id(layer) not in bypassed or id(layer) in served
+                if not (is_called and framework.is_callable(layer)):
+                    raise ValueError(
+                        f"outputs pattern {pattern!r} names {name or 'the model'}, which is not "
+                        "called from Python"
+                    )
+                chosen[id(layer)] = name, layer, settings
+        for key, (name, layer, settings) in chosen.items():
+            if key not in had:
+                site = self._output_site(layer)
+                self.outputs.append((layer, self._builder.build(name, site, settings)))
+            elif _settings_of(getattr(layer, OUTPUT_SLOT).quantizer) != settings:
+                raise _prepared_already(name)
+
+    def _output_site(self, layer: Any) -> Site:
+        if self._framework.stock_class(layer):
+            return self._framework.geometry(layer).site("output")
+        gradients = (each for each in self.coverage(layer).sites if each.role == "gradient")
+        return replace(next(gradients, Site()), role="output", name="output")
+
+    def add_groups(self, share: object) -> None:
+        self.groups = sharing.tied(self.built, self._embeddings)
+        self.groups += sharing.shared(
+            share,
+            self._finder,
+            self.built,
+            set(self._old),
+            lambda layer: self.coverage(layer).sites,
+        )
+
+    def check(self, asked: Iterable[str]) -> None:
+        """Refuses a call that would do nothing, or not what `include` asked for."""
+        for extra in asked:
+            if self._defaults.settings(Site(include=extra)) is None:
+                raise ValueError(
+                    f"include={extra!r} needs a scheme: give {EXTRAS[extra]}= one, or write "
+                    f"include={{{extra!r}: scheme}}"
+                )
+            if extra not in self._extras:
+                raise ValueError(f"include={extra!r} applies to no layer{self._cause()}")
+        if self.built or self.outputs:
+            return
+        for name in [*self._old.values(), *(name for name, _ in output_owners(self._named))]:
+            raise _prepared_already(name)
+        raise ValueError(
+            "nothing to quantize: prepare needs a scheme, and a layer that has a rule, such as a "
+            f"linear or convolution layer, and is not excluded{self._cause()}"
+        )
+
+    def _cause(self) -> str:
+        left = ((self._names[key], why) for key, why in self.found.items() if isinstance(why, str))
+        return next((f"; {name or 'the model'} is left: {why}" for name, why in left), "")
+
+    def quantizers(self) -> list[Any]:
+        new = [each for _, _, own in self.built.values() for each in own.values()]
+        new += [each for _, each in self.outputs]
+        return [q for each in new for q in (each if isinstance(each, PerExpert) else [each])]
