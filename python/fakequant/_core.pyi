@@ -7,8 +7,9 @@ _Scales: TypeAlias = tuple[_Array | None, ...]
 _Random: TypeAlias = tuple[int, _Array | None, int, int]
 _Queue: TypeAlias = tuple[int, Callable[[int], tuple[object, int]]] | None
 
-# Each name's starting count, and whether it has a window: see funcs/observer.h.
-OBSERVERS: dict[str, tuple[float, bool]]
+# Whether each has a window: see funcs/observer/observer.h.
+OBSERVERS: dict[str, bool]
+DEFAULT_MOVING_RATE: float
 NOTHING_PENDING: float
 
 class Format:
@@ -157,4 +158,5 @@ def observe(
     queue: _Queue,
     /,
 ) -> None: ...
+def starting_count(observer: str, /) -> float: ...
 def fold(extremes: _Array, observer: str, state: tuple[_Array, ...], queue: _Queue, /) -> None: ...

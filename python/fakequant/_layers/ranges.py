@@ -52,7 +52,7 @@ def blank_state(settings: Settings, observer: str, groups: int) -> dict[str, Arr
 def state_from(settings: Settings, observer: str, ranges: Ranges) -> dict[str, Array]:
     """That of an observer whose next update goes on from `ranges`."""
     extremes = np.where(ranges.seen, ranges.extremes, 0).astype(np.float64)
-    count, _ = _core.OBSERVERS[observer]
+    count = _core.starting_count(settings.rule(observer))
     state = blank_state(settings, observer, len(ranges.seen))
     state["range"][:] = np.minimum(extremes, _LARGEST)
     state["count"][:] = count * ranges.seen

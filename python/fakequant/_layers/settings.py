@@ -27,6 +27,14 @@ def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str | None:
     return choice
 
 
+def _average(moving_rate: float) -> str:
+    rate = _checks.real("moving_rate", moving_rate)
+    # From there on, its float32 is 1.
+    if not 0 <= rate < 1 - 2**-25:
+        raise ValueError(f"moving_rate must be at least 0 and less than 1, got {rate}")
+    return "moving_average" if rate == _core.DEFAULT_MOVING_RATE else f"moving_average:{rate}"
+
+
 def _is_open(scheme: Scheme) -> bool:
     """Whether the format is unsigned, and the user has not said what becomes of negative values."""
     is_unsigned = isinstance(scheme.format, IntFormat) and not scheme.format.signed
@@ -86,10 +94,17 @@ class Settings:
     estimator: str | None
     # True for an unsigned format whose symmetry the user left open. Stored ranges then decide it.
     is_open: bool = False
+    # The moving average with its rate, as native calls take it.
+    average: str = "moving_average"
 
     @classmethod
     def checked(
-        cls, scheme: SchemeLike, observer: str | None, window_size: int, estimator: str | None
+        cls,
+        scheme: SchemeLike,
+        observer: str | None,
+        window_size: int,
+        estimator: str | None,
+        moving_rate: float = _core.DEFAULT_MOVING_RATE,
     ) -> "Settings":
         parsed = as_scheme(scheme)
         observer = _choice("observer", observer, _OBSERVERS)
@@ -106,7 +121,12 @@ class Settings:
             _checks.integer("window_size", window_size, 1, 2**24),
             _choice("estimator", estimator, ESTIMATORS),
             is_open,
+            _average(moving_rate),
         )
+
+    def rule(self, observer: str) -> str:
+        """What native calls take for that observer."""
+        return self.average if observer == "moving_average" else observer
 
     def with_symmetry(self, symmetric: bool) -> "Settings":
         """As stored ranges need them, if the user left that open."""
@@ -128,7 +148,7 @@ class Settings:
 
     def state_shapes(self, observer: str, groups: int) -> dict[str, tuple[int, ...]]:
         extremes = (groups,) if self.scheme.symmetric else (2, groups)
-        _, has_window = _core.OBSERVERS[observer]
+        has_window = observer == "window"
         history = (self.window_size if has_window else 1, *extremes)
         if (size := 4 * math.prod(history)) > _STATE_LIMIT:
             remedy = "a smaller window_size, or another observer" if has_window else "fewer ranges"

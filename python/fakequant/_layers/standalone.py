@@ -14,6 +14,7 @@ class Standalone(Quantizer):
     Args:
         observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
             or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".
+        moving_rate: The share of the "moving_average" observer's past that outlasts an update.
         window_size: How many updates the "window" observer remembers.
         estimator: "identity" or "clipped". The default is "identity" with the "dynamic" observer,
             and "clipped" with the others.
@@ -29,11 +30,12 @@ class Standalone(Quantizer):
         scheme: SchemeLike,
         observer: str | None = None,
         *,
+        moving_rate: float = 0.9,
         window_size: int = 10000,
         estimator: str | None = None,
         channels: int | None = None,
     ) -> None:
-        settings = Settings.checked(scheme, observer, window_size, estimator)
+        settings = Settings.checked(scheme, observer, window_size, estimator, moving_rate)
         self._set_up(settings, settings.plan(Site(), self._for_paddle), channels)
 
     @classmethod

@@ -27,7 +27,8 @@ class Options:
         if scheme is None:
             return None
         observer = values[_OBSERVERS[like]] if like in _OBSERVERS else None
-        return Settings.checked(scheme, observer, values["window_size"], values["estimator"])
+        rest = values["window_size"], values["estimator"], values["moving_rate"]
+        return Settings.checked(scheme, observer, *rest)
 
     def settings(self, site: Site) -> Settings | None:
         return self._settings[site.include or _SCHEMES.get(site.role, site.role)]

@@ -80,6 +80,7 @@ class Models(Generic[_Layer]):
         gradient: SchemeLike | None = None,
         observer: str | None = None,
         weight_observer: str | None = None,
+        moving_rate: float = 0.9,
         window_size: int = 10000,
         estimator: str | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
@@ -112,6 +113,7 @@ class Models(Generic[_Layer]):
             "gradient": gradient,
             "observer": observer,
             "weight_observer": weight_observer,
+            "moving_rate": moving_rate,
             "window_size": window_size,
             "estimator": estimator,
         }

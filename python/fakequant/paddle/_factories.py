@@ -21,10 +21,12 @@ class Quanter(QuanterFactory):
         scheme: SchemeLike,
         observer: str | None = None,
         *,
+        moving_rate: float = 0.9,
         window_size: int = 10000,
         estimator: str | None = None,
     ) -> None:
-        super().__init__(settings=Settings.checked(scheme, observer, window_size, estimator))
+        settings = Settings.checked(scheme, observer, window_size, estimator, moving_rate)
+        super().__init__(settings=settings)
 
     def _get_class(self) -> type[QuanterLayer]:
         return QuanterLayer
@@ -37,9 +39,14 @@ class Observer(QuanterFactory):
     """
 
     def __init__(
-        self, scheme: SchemeLike, observer: str | None = "running_max", *, window_size: int = 10000
+        self,
+        scheme: SchemeLike,
+        observer: str | None = "running_max",
+        *,
+        moving_rate: float = 0.9,
+        window_size: int = 10000,
     ) -> None:
-        settings = Settings.checked(scheme, observer, window_size, None)
+        settings = Settings.checked(scheme, observer, window_size, None, moving_rate)
         if settings.observer == "learned":
             raise ValueError("observer 'learned' needs gradients, so it needs a Quanter and QAT")
         super().__init__(settings=settings)

@@ -111,7 +111,8 @@ class FakeQuantize(Standalone, nn.Module):
         range, *rest = (state or self._state()).values()
         wide = _widened(range)
         observe = _observe.observe_traced if is_traced(x) else _observe.observe
-        given = observe(x, self._plan.evaluation_scheme, self._observer, mode, wide, *rest)
+        rule = self._settings.rule(self._observer)
+        given = observe(x, self._plan.evaluation_scheme, rule, mode, wide, *rest)
         if mode == "store" and wide is not range:
             range.detach().copy_(wide)
         if mode == "defer" and original is not self.pending and hasattr(self, "_is_replica"):
@@ -156,7 +157,7 @@ class FakeQuantize(Standalone, nn.Module):
 
     def _fold(self, extremes: Tensor) -> None:
         range, *rest = self._state().values()
-        _observe.fold(extremes, self._observer, wide := _widened(range), *rest)
+        _observe.fold(extremes, self._settings.rule(self._observer), wide := _widened(range), *rest)
         if wide is not range:
             range.detach().copy_(wide)
 
