@@ -1,55 +1,154 @@
-"""What exporters share: above all the codes and scales of evaluation, read with no side effect."""
+"""The deployed model: each site's codes and scales of evaluation, in NumPy.
 
-import dataclasses
-from contextlib import AbstractContextManager
+Nothing is computed until it is asked for, nothing is kept, and the model does not change.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._layers.prepared import Prepared
-from .._layers.quantizer import Quantizer
-from .._layers.ranges import naming
-from .._scheme import as_scheme
-from .._tensors.adapters import Tensor
-from .._tensors.arrays import to_array
-from .._tensors.functional import Quantized, quantize
+from .._layers.quantizer import STORED, Quantizer
+from .._layers.ranges import naming, ranges_of
+from .._layers.sharing import largest_state
+from .._model.framework import Framework
+from .._model.patterns import Named, lineage
+from .._model.sites import Row, table
+from .._scheme import Scheme, as_scheme
+from .._tensors.adapters import Scales, Tensor
+from .._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
+from .._tensors.functional import Quantized, dequantize, quantize
+
+
+class Codes(NamedTuple):
+    """A rounded weight, or one expert of it."""
+
+    # In NumPy.
+    quantized: Quantized
+    # The weight's own.
+    shape: tuple[int, ...]
+    # Set if the codes are an (out, everything else) matrix of a convolution's weight: see Site.
+    transposed_groups: int | None
+
+    def shaped(self, values: Array) -> Array:
+        """From the shape of the codes into the weight's."""
+        if groups := self.transposed_groups:
+            grouped = values.reshape(groups, self.shape[1], self.shape[0] // groups, -1)
+            values = grouped.swapaxes(1, 2)
+        return np.ascontiguousarray(values).reshape(self.shape)
+
+    def values(self) -> Array:
+        return self.shaped(dequantize(self.quantized))
 
 
 def exporting(name: str, quantizer: Quantizer) -> AbstractContextManager[None]:
-    """Names the layer and its scheme in a refusal."""
+    """Names the quantizer and its scheme in a refusal."""
     return naming("export", f"{name} ('{quantizer._settings.scheme}')".lstrip())
 
 
-def weight_quantizer(layer: object) -> Quantizer | None:
-    return getattr(layer, "weight_quantizer", None) if isinstance(layer, Prepared) else None
+def scheme_of(quantizer: Quantizer) -> Scheme:
+    return as_scheme(quantizer._plan.evaluation_scheme)
 
 
-def _codes(quantizer: Quantizer, x: Tensor) -> Quantized:
-    return quantize(x, quantizer._plan.evaluation_scheme, **quantizer._evaluated(x))
+def codes_of(quantizer: Quantizer, weight: Tensor, peers: Any = None) -> Codes:
+    """`peers` stand in for the weights of those that share its range, by their quantizers' ids."""
+    viewed = quantizer._viewed(weight.detach())
+    q = quantize(viewed, scheme_of(quantizer), **quantizer._evaluated(viewed, peers))
+    fields = {name: getattr(q, name) for name in ("codes", *Scales._fields)}
+    arrays: dict[str, Any] = {n: to_array(n, x) for n, x in fields.items() if x is not None}
+    q = replace(q, dtype=numpy_dtype(dtype_name(weight)), **arrays)
+    return Codes(q, tuple(weight.shape), quantizer._plan.transposed_groups)
 
 
-def weight_codes(quantizer: Quantizer, weight: Tensor) -> Quantized:
-    """Those of a convolution's weight are a matrix, if its plan has that view."""
-    return _codes(quantizer, quantizer._viewed(weight.detach()))
+def _state(quantizer: Quantizer) -> dict[str, Array]:
+    state = largest_state(quantizer)
+    return {name: to_array(name, state[name]).astype(np.float32, copy=False) for name in STORED}
 
 
 def has_seen_data(quantizer: Quantizer) -> bool:
-    seen = to_array("count", quantizer.count) > 0
+    seen = to_array("count", largest_state(quantizer)["count"]) > 0
     return bool(seen.size and seen.all())
 
 
-def observed_scales(quantizer: Quantizer) -> dict[str, Tensor]:
-    """Quantized's fields for an observer's ranges, as vectors with an item for each range."""
+def observed_scales(quantizer: Quantizer) -> Scales:
+    """Vectors with an item for each of an observer's ranges, in row-major order."""
     if not has_seen_data(quantizer):
         raise ValueError(
             "it has seen no data, in some channel or all: train or calibrate the model first"
         )
-    # A stand-in with the same state, whose groups are the items of a vector.
-    scheme = dataclasses.replace(as_scheme(quantizer._plan.evaluation_scheme), axis=0, block=None)
-    flat = object.__new__(type(quantizer))
-    plan = dataclasses.replace(quantizer._plan, evaluation_scheme=str(scheme))
-    vars(flat).update(vars(quantizer), _plan=plan)
-    q = _codes(flat, quantizer.count * 0)
-    two_levels = plan.given == "tensor_scale"
-    names = ["tensor_scale"] if two_levels else ["scale", "range", "zero_point"]
-    fields = {name: getattr(q, name) for name in names}
-    return {key: np.ravel(to_array(key, each)) for key, each in fields.items() if each is not None}
+    scheme = replace(scheme_of(quantizer), axis=0, block=None)
+    above, *below = np.atleast_2d(ranges_of(quantizer._observer, _state(quantizer)).extremes)
+    extremes = np.stack([above, *(-each for each in below)], 1)
+    q = quantize(extremes, scheme, range=None if below else above)
+    if q.tensor_scale is not None:
+        # The blocks' own scales follow each input.
+        return Scales(tensor_scale=np.ravel(q.tensor_scale))
+    return Scales(q.scale, q.range, q.zero_point)
+
+
+class DeployedSite:
+    """A row of the table of sites."""
+
+    def __init__(self, model: "DeployedModel", row: Row) -> None:
+        self._model, self.row, self.quantizer = model, row, row.quantizer
+        self.role, self.scheme = row.quantizer._plan.role, scheme_of(row.quantizer)
+
+    def naming(self) -> AbstractContextManager[None]:
+        return exporting(self.row.path, self.quantizer)
+
+    def whole(self) -> AbstractContextManager[None]:
+        """Within it, all that the site's codes and scales depend on can be read."""
+        peers = self.quantizer._peers
+        tensors = [(each.layer, each.name) for each in peers] + [(self.row.layer, self.row.key)]
+        if self.quantizer._observer == "learned":
+            tensors += [(each.quantizer, "range") for each in (*peers, self)]
+        return self._model.whole([each for each in tensors if each[0] is not None])
+
+    def codes(self) -> Codes:
+        """Of a site that has `row.layer`."""
+        with self.whole():
+            check_readable(self.row.name, weight := self.row.weight())
+            with self.naming():
+                return codes_of(self.quantizer, weight)
+
+    def scales(self) -> Scales | None:
+        """Of an activation. None if they are computed from each input."""
+        with self.whole():
+            return observed_scales(self.quantizer) if self.quantizer._keeps_range() else None
+
+
+class DeployedModel:
+    def __init__(self, framework: Framework, named: Named) -> None:
+        framework.onload(named)
+        self._framework, self._layers = framework, dict(named)
+        self._names = {id(layer): name for name, layer in reversed(named)}
+        self._resident: set[int] = set()
+        rows: dict[tuple[int, int], Row] = {}
+        for row in table(named):
+            rows.setdefault((id(row.quantizer), id(row.layer)), row)
+        # All that evaluation applies, each under its first name.
+        self.sites = [
+            DeployedSite(self, row)
+            for row in rows.values()
+            if row.quantizer.enabled and row.quantizer._plan.role != "gradient"
+        ]
+
+    @contextmanager
+    def whole(self, tensors: list[tuple[Any, str]]) -> Iterator[None]:
+        """The one place that fetches. Within it, each layer has all of its tensor of that name."""
+        needed = []
+        for layer, key in tensors:
+            # A parent may hold the tensors of all its sublayers.
+            needed += [self._layers[each] for each in sorted(lineage(self._names[id(layer)]))]
+            if key not in layer._parameters and key not in layer._buffers:
+                # It is computed, perhaps from theirs.
+                needed += [each for _, each in self._framework.named_layers(layer)]
+        with ExitStack() as stack:
+            for layer in needed:
+                if id(layer) not in self._resident:
+                    stack.enter_context(self._framework.resident(layer))
+                    self._resident.add(id(layer))
+                    stack.callback(self._resident.remove, id(layer))
+            yield

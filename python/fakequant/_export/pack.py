@@ -17,9 +17,9 @@ from .._model.prepare import Models
 from .._model.summary import calls
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import check_readable, is_tensor, local, obstacle_of, to_array
-from .deployed import exporting, has_seen_data, observed_scales, weight_quantizer
+from .deployed import DeployedModel, exporting, has_seen_data, observed_scales
 from .readers import weights_read
-from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of
+from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of, weight_quantizer
 from .unpack import Loading
 from .unrounding import extremes_of, same_codes
 
@@ -101,8 +101,9 @@ class _Saving:
             is_active = quantizer.enabled and quantizer in watching
             if is_active and (needs_data or has_seen_data(quantizer)):
                 with exporting(name, quantizer):
-                    for field, values in observed_scales(quantizer).items():
-                        self._add(f"{name}:{field}", values)
+                    for field, values in observed_scales(quantizer)._asdict().items():
+                        if values is not None:
+                            self._add(f"{name}:{field}", values)
 
     def _packer(self, slot: Slot, read: set[int]) -> Quantizer | None:
         """The quantizer, if the layer needs its weight only as that rounds it."""
@@ -112,17 +113,12 @@ class _Saving:
         # A parent may read the weight of a layer that it does not call.
         return quantizer if quantizer.enabled and self._called[id(quantizer)] is not False else None
 
-    def add_tensors(self, read: set[int]) -> None:
+    def add_tensors(self, deployed: DeployedModel, read: set[int]) -> None:
         overlapping = _overlapping(self._contents, self._storage)
         for slots in self._contents.tensors:
             is_alone = id(slots[0].tensor) not in overlapping
             packers = [self._packer(each, read) if is_alone else None for each in slots]
-            with ExitStack() as stack:
-                # A parent may fetch the tensors of all its sublayers.
-                parts = slots[0].name.split(".")
-                for depth in range(len(parts)):
-                    if (layer := self._contents.layers.get(".".join(parts[:depth]))) is not None:
-                        stack.enter_context(self._storage.resident(layer))
+            with deployed.whole([(slots[0].layer, slots[0].key)]):
                 self._add_shared(slots, packers)
 
     def _add_shared(self, slots: list[Slot], packers: list[Quantizer | None]) -> None:
@@ -179,7 +175,7 @@ class PackedModels(Generic[_Layer]):
         framework.onload(named)
         called = calls(framework, self._models.named_layers(model))
         saving = _Saving(contents, self._storage, called)
-        saving.add_tensors(weights_read(named))
+        saving.add_tensors(DeployedModel(framework, named), weights_read(named))
         saving.add_quantizers()
         saving.add_extras()
         header = json.dumps(saving.header, separators=(",", ":"))

@@ -1,8 +1,7 @@
 """Where a model holds its tensors, and a weight as a packed file holds it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,10 +10,10 @@ from .._layers.quantizer import Quantizer
 from .._layers.standalone import Standalone
 from .._model.patterns import Named
 from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array, dtype_name, numpy_dtype, to_array
+from .._tensors.arrays import Array
 from .._tensors.functional import Quantized
-from .deployed import weight_codes
-from .unrounding import candidates, scales_of
+from . import deployed
+from .unrounding import candidates
 
 
 def join(layer: str, name: str) -> str:
@@ -40,9 +39,6 @@ class Storage(Protocol):
 
     def transient_buffers(self, layer: Any) -> Collection[str]:
         """Those that a checkpoint leaves out."""
-
-    def resident(self, layer: Any) -> AbstractContextManager[Any]:
-        """Within it, an offloaded layer has its tensors."""
 
     def check_loadable(self, layer: Any) -> None:
         """Raises ValueError if the layer would not work with the values that it is given."""
@@ -97,11 +93,11 @@ def rounding_of(quantizer: Quantizer) -> dict[str, str]:
 
 
 def codes_of(quantizer: Quantizer, weight: Tensor) -> Quantized:
-    """`weight_codes`, in NumPy."""
-    q = weight_codes(quantizer, weight)
-    fields = {"codes": q.codes, **scales_of(q)}
-    arrays: dict[str, Any] = {name: to_array(name, each) for name, each in fields.items()}
-    return replace(q, dtype=numpy_dtype(dtype_name(weight)), **arrays)
+    return deployed.codes_of(quantizer, weight).quantized
+
+
+def weight_quantizer(layer: object) -> Quantizer | None:
+    return getattr(layer, "weight_quantizer", None)
 
 
 class Weight(NamedTuple):

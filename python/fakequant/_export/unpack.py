@@ -19,8 +19,7 @@ from .._model.summary import note_run
 from .._scheme import Scheme, as_scheme
 from .._tensors.arrays import Array, dtype_name
 from .._tensors.functional import Quantized, dequantize
-from .deployed import weight_quantizer
-from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of
+from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of, weight_quantizer
 from .unrounding import same_codes
 
 

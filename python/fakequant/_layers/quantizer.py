@@ -82,6 +82,8 @@ class Quantizer:
     _has_started = False
     # Whether one rank calibrated it after a data-parallel wrapper had made the ranks equal.
     _started_alone = False
+    # Whether a hook on the model makes the ranks' states equal after each call, if it is sharded.
+    _is_pooled = False
     # False for a layer that only observes.
     _rounds = True
     _enabled = True
@@ -223,7 +225,7 @@ class Quantizer:
     def _watch_range(self) -> None:
         is_learned = self._observer == "learned" and self._optimizers.is_trained(self.range)
         if is_learned and not self._watches:
-            self._watches = (LearnedRange(self, self._optimizers),)
+            self._watches = (LearnedRange(self, self.range),)
 
     def _fit(self, shape: Sequence[int]) -> None:
         """Sizes state that has no size, for tensors of this shape."""
@@ -252,18 +254,25 @@ class Quantizer:
         groups = self._plan.transposed_groups
         return x if groups is None else _as_matrix(x, groups)
 
+    def _whole(self, weight: Tensor, like: Tensor) -> Tensor:
+        """A peer's weight as its own quantizer gets it, though it may be sharded now."""
+        return weight
+
+    def _change(self) -> Tensor:
+        """Zero, so that the forward pass keeps the observer's bits, with the range's gradient."""
+        return self.range - self._constant(self.range)
+
     def _constant(self, tensor: Tensor) -> Tensor:
         return tensor.detach()
 
     def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
         """The same values, tied to the learned ranges."""
         plan = self._plan
-        # Zero, so that the forward pass keeps the observer's bits.
-        change = self.range - self._constant(self.range)
+        change = self._change()
         # Each gets the gradient of the whole group, so they move as one.
         for peer in self._peers:
             if peer.quantizer is not self and peer.quantizer._moves():
-                change = change + (peer.quantizer.range - self._constant(peer.quantizer.range))
+                change = change + peer.quantizer._change()
         if plan.given == "range":
             return first + change.reshape(first.shape), zero_point
         above, below = change[0].reshape(first.shape), change[1].reshape(first.shape)
@@ -304,16 +313,16 @@ class Quantizer:
             return {"scale": first, "zero_point": zero_point}
         return {self._plan.given: first}
 
-    def _shown(self, x: Tensor) -> Tensor:
+    def _shown(self, x: Tensor, others: Any = None) -> Tensor:
         """What decides the range of x: x itself, or the extremes of the weights that share it."""
-        return extremes(self, x) if self._peers and self._peers[0].layer is not None else x
+        return extremes(self, x, others) if self._peers and self._peers[0].layer is not None else x
 
     def _evaluate(self, shown: Tensor) -> tuple[Tensor, Tensor]:
         return self._observe(shown, "evaluate", largest_state(self) if self._peers else None)
 
-    def _evaluated(self, x: Tensor) -> dict[str, Tensor]:
+    def _evaluated(self, x: Tensor, others: Any = None) -> dict[str, Tensor]:
         """The arguments of fake_quantize in evaluation, for a viewed x. It has no side effect."""
-        shown = self._shown(x)
+        shown = self._shown(x, others)
         if self._plan.observer != "dynamic":
             return self._arguments(*self._evaluate(shown))
         if shown is x:

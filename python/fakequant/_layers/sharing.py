@@ -3,6 +3,7 @@
 Each keeps a state of its own, so checkpoints, sharding and recomputation see nothing shared.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._tensors.adapters import Tensor
@@ -15,15 +16,19 @@ class Peer(NamedTuple):
     name: str
 
 
-def extremes(quantizer: Any, x: Tensor) -> Tensor:
-    """A small tensor that has the ranges of the fused weight. x is the quantizer's own part."""
+def extremes(quantizer: Any, x: Tensor, others: Mapping[int, Tensor] | None = None) -> Tensor:
+    """A small tensor that has the ranges of the fused weight. x is the quantizer's own part.
+
+    `others` stand in for the peers' weights, by their quantizers' ids.
+    """
     library, plan = quantizer._library, quantizer._plan
     kept = None if quantizer._settings.has_one_group() else plan.axis % x.ndim
     axes, parts = [axis for axis in range(x.ndim) if axis != kept], []
     for peer in quantizer._peers:
         weight = x
         if peer.quantizer is not quantizer:
-            weight = peer.quantizer._viewed(peer.layer._float_weight(peer.name))
+            weight = others[id(peer.quantizer)] if others else peer.layer._float_weight(peer.name)
+            weight = peer.quantizer._viewed(weight)
         parts += quantizer._bounds(quantizer._constant(weight), axes)
     return library.nan_to_num(library.concat(parts, axes[0]), 0.0, 0.0, 0.0)
 

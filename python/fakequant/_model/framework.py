@@ -68,6 +68,9 @@ class Framework(Protocol):
     def onload(self, named: Named) -> None:
         """Brings back the state of quantizers that were offloaded with the weights."""
 
+    def resident(self, layer: Any) -> AbstractContextManager[Any]:
+        """Within it, the layer has the whole of the tensors that it has offloaded or sharded."""
+
     def watch_first_run(self, model: Any) -> None:
         """Has `note_run` called after the model's next eager call. `open_shortcuts` undoes it."""
 

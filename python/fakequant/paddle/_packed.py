@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,11 @@ class _Paddle:
     name = "paddle"
 
     def transient_buffers(self, layer: nn.Layer) -> Collection[str]:
+        check_eager()
         return layer._non_persistable_buffer_names_set
 
-    def resident(self, layer: nn.Layer) -> AbstractContextManager[Any]:
-        check_eager()
-        return nullcontext()
-
     def check_loadable(self, layer: nn.Layer) -> None:
-        check_eager()
+        pass
 
     def shape(self, tensor: Tensor) -> tuple[int, ...] | None:
         return tuple(tensor.shape)

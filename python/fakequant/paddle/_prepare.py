@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -175,6 +175,9 @@ class _Paddle:
 
     def onload(self, named: Named) -> None:
         """Nothing offloads Paddle's layers."""
+
+    def resident(self, layer: nn.Layer) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def watch_first_run(self, model: nn.Layer) -> None:
         model.register_forward_post_hook(_note_first_run)

@@ -1,6 +1,7 @@
 """Models that accelerate has hooked. Between calls, their weights may be on the meta device."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,19 @@ def _flattened(hook: Any) -> list[Any]:
 
 def _hooks(layer: object) -> list[Any]:
     return _flattened(vars(layer).get("_hf_hook"))
+
+
+def is_offloaded(layer: object) -> bool:
+    return any(getattr(hook, "offload", False) for hook in _hooks(layer))
+
+
+def resident(layer: nn.Module) -> ExitStack:
+    stack = ExitStack()
+    if is_offloaded(layer):
+        hook = vars(layer)["_hf_hook"]
+        stack.callback(hook.post_forward, layer, None)
+        hook.pre_forward(layer)
+    return stack
 
 
 def forward_name(layer: nn.Module) -> str:
@@ -55,9 +69,7 @@ def onload(named: Named) -> None:
         within = [each for each in layer.modules() if isinstance(each, Quantizer)]
         _check_loads_no_range(name, layer, within)
     for _, layer in hooked:
-        if isinstance(layer, Quantizer) and any(
-            getattr(h, "offload", False) for h in _hooks(layer)
-        ):
+        if isinstance(layer, Quantizer) and is_offloaded(layer):
             from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 
             device = execution_device([layer])

@@ -19,7 +19,7 @@ from torch.onnx import ONNXProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._export import onnx_nodes
-from .._export.deployed import exporting, observed_scales, weight_codes
+from .._export.deployed import codes_of, exporting, observed_scales
 from .._io.files import PathLike, atomic_path
 from .._layers.quantizer import Quantizer, _from_matrix, find_quantizers
 from .._scheme import as_scheme
@@ -56,7 +56,7 @@ class _Site:
 
     def _codes(self, weight: Tensor) -> dict[str, Array]:
         onnx_nodes.check_weight(self._scheme)
-        q = weight_codes(self.quantizer, weight)
+        q = codes_of(self.quantizer, weight).quantized
         fields = {"codes": q.codes, "scale": q.scale, "zero_point": q.zero_point}
         new = {key: to_array(key, each) for key, each in fields.items() if each is not None}
         for old in self._weights[-1:]:
@@ -67,7 +67,8 @@ class _Site:
     def _scales(self) -> dict[str, Array]:
         is_dynamic = self.quantizer._plan.observer == "dynamic"
         onnx_nodes.check_activation(self._scheme, is_dynamic)
-        return {} if is_dynamic else observed_scales(self.quantizer)
+        found = {} if is_dynamic else observed_scales(self.quantizer)._asdict()
+        return {name: each for name, each in found.items() if each is not None}
 
     def placeholder(self, x: Tensor) -> Any:
         viewed, groups = self.quantizer._viewed(x), self.quantizer._plan.transposed_groups

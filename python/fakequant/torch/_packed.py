@@ -3,7 +3,7 @@
 import copy
 import io
 from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,8 @@ from .._export.pack import PackedModels
 from .._export.storage import Slot
 from .._io.packed import PLAIN_DTYPES
 from .._tensors.arrays import Array, check_readable, dtype_name, local, obstacle_of
+from ._offload import is_offloaded
 from ._prepare import MODELS
-
-
-def _is_offloaded(layer: nn.Module) -> bool:
-    hook = vars(layer).get("_hf_hook")
-    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -67,16 +63,8 @@ class _Torch:
         # TorchScript has no such set.
         return getattr(layer, "_non_persistent_buffers_set", ())
 
-    def resident(self, layer: nn.Module) -> AbstractContextManager[Any]:
-        if not _is_offloaded(layer):
-            return nullcontext()
-        stack, hook = ExitStack(), vars(layer)["_hf_hook"]
-        stack.callback(hook.post_forward, layer, None)
-        hook.pre_forward(layer)
-        return stack
-
     def check_loadable(self, layer: nn.Module) -> None:
-        if _is_offloaded(layer):
+        if is_offloaded(layer):
             raise ValueError(
                 "accelerate would go on using the weights that it has offloaded. Call load_packed "
                 "before you offload the model."

@@ -162,6 +162,9 @@ class _Torch:
     def onload(self, named: Named) -> None:
         _offload.onload(named)
 
+    def resident(self, layer: nn.Module) -> AbstractContextManager[Any]:
+        return _offload.resident(layer)
+
     def watch_first_run(self, model: nn.Module) -> None:
         model.register_forward_hook(_note_first_run)
 
