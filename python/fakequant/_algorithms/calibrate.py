@@ -79,7 +79,7 @@ class Calibration:
         stateful = {
             name: each
             for name, each in self._quantizers.items()
-            if each._observer_if(held=clips or each._held) != "dynamic"
+            if each._observer_if(held=clips or each._held) != "dynamic" and not each._pins
         }
         self._targets = {name: each for name, each in stateful.items() if not each.frozen}
         if stateful and not self._targets:
@@ -89,7 +89,7 @@ class Calibration:
         if not self._targets:
             raise ValueError(
                 "nothing to calibrate: every quantizer is dynamic, so it finds its range anew on "
-                "each call. Give weights a weight_method such as 'mse', or give activations "
+                "each call, or pinned. Give weights a weight_method such as 'mse', or give activations "
                 "another observer, such as 'moving_average'."
             )
         self._evidence: dict[str, _Evidence] = {}

@@ -1,23 +1,29 @@
 """A quantizer's entries in a checkpoint, and every migration of them.
 
-Version 1 is `range`, `count` and `history`. Version 2 adds `share` and the header.
+Version 1 is `range`, `count` and `history`. Version 2 adds `share` and the header. Version 3 is
+only for a pinned quantizer: it adds the pins, and their scheme's characters end the header.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import _core
+from .._scheme import Scheme, as_scheme
 from .._tensors.arrays import Array
-from .quantizer import STORED, Quantizer
+from .._tensors.scales import Scales
+from . import pins
+from .quantizer import PINNED, STORED, Quantizer
 from .ranges import blank_state, ranges_of, state_from
 from .settings import Settings
 
-VERSION = 2
+VERSION = 3
 # Under this name PyTorch's tools expect an entry that is no parameter or buffer.
 HEADER = "_extra_state"
-ENTRIES = (*STORED, HEADER)
+PINS = tuple(PINNED + name for name in Scales._fields)
+ENTRIES = (*STORED, *PINS, HEADER)
 # A header holds an index into these, so new ones go last.
 _OBSERVERS = ("dynamic", *_core.OBSERVERS)
 # What version 1 evaluated a learned range of 0 or less with.
@@ -44,12 +50,16 @@ class Migrated(NamedTuple):
     held: bool
     # In its own layout, with `pending`. Empty if it keeps none, or the checkpoint has none.
     state: dict[str, Array]
+    # Those that the checkpoint names but has not brought yet have no elements.
+    pins: Scales
 
 
-def header(quantizer: Quantizer) -> Array:
-    layout = _OBSERVERS.index(quantizer._observer), quantizer._settings.scheme.symmetric
-    switches = quantizer._enabled, quantizer._frozen, quantizer._held
-    return np.array(_Header(VERSION, *layout, *switches), np.float32)
+def header(quantizer: Quantizer, foreign: str | None = None) -> Array:
+    """With `foreign`, for state that another library's observer of that kind has written."""
+    layout = _OBSERVERS.index(foreign or quantizer._observer), quantizer._settings.scheme.symmetric
+    switches = quantizer._enabled, quantizer._frozen, quantizer._held and not foreign
+    scheme = quantizer._plan.evaluation_scheme.encode() if quantizer._pins else b""
+    return np.array([*_Header(3 if scheme else 2, *layout, *switches), *scheme], np.float32)
 
 
 def saved(quantizer: Quantizer) -> dict[str, Array]:
@@ -57,16 +67,40 @@ def saved(quantizer: Quantizer) -> dict[str, Array]:
     return {name: state[name] for name in STORED if name in state} | {HEADER: header(quantizer)}
 
 
-def _read_header(values: Array) -> _Header:
+def _read_header(values: Array) -> tuple[_Header, Scheme | None]:
+    """With the scheme of any pins."""
     numbers = [round(each) for each in np.ravel(values).tolist() if abs(each) < 2**24]
     if numbers and numbers[0] > VERSION:
         raise ValueError(
             f"its state has version {numbers[0]}, and this fakequant reads up to version "
             f"{VERSION}. A newer checkpoint needs a newer fakequant."
         )
-    if len(numbers) != len(_Header._fields) or not 0 <= numbers[1] < len(_OBSERVERS):
-        raise ValueError(f"its {HEADER} is damaged: {values}")
-    return _Header(*numbers)
+    size = len(_Header._fields)
+    with suppress(ValueError, TypeError):
+        found, text = _Header(*numbers[:size]), bytes(numbers[size:]).decode()
+        if 0 <= found.observer < len(_OBSERVERS) and bool(text) == (found.version == 3):
+            return found, as_scheme(text) if text else None
+    raise ValueError(f"its {HEADER} is damaged, or needs a newer fakequant: {values}")
+
+
+def _migrated_pins(
+    quantizer: Quantizer, entries: Mapping[str, Array], settings: Settings, scheme: Scheme | None
+) -> Scales:
+    """`scheme` is the header's. A checkpoint in shards may bring that or any pin by itself."""
+    found = {name.removeprefix(PINNED): entries[name] for name in PINS if name in entries}
+    if scheme is None and (HEADER in entries or not found):
+        return Scales() if HEADER in entries else pins.read(quantizer)
+    if not quantizer._knows_role or quantizer._plan.role != "weight":
+        raise ValueError("the checkpoint has pinned scales, which only a prepared weight takes")
+    plan = settings.replan(quantizer._plan, quantizer._for_paddle, held=False)
+    ours = as_scheme(plan.evaluation_scheme)
+    if scheme not in (None, ours):
+        raise ValueError(f"it has the scheme '{ours}', and the checkpoint is pinned for '{scheme}'")
+    known = pins.read(quantizer).given() | found
+    scales = Scales(**{name: known.get(name, np.zeros(0, "f")) for name in pins.fields(ours)})
+    if found.keys() == scales.given().keys():
+        pins.check(ours, scales)
+    return scales
 
 
 def _check(state: dict[str, Array], symmetric: bool, observer: str) -> None:
@@ -137,9 +171,9 @@ def migrated(
     """
     state = {name: np.array(entries[name], np.float32) for name in STORED if name in entries}
     switches = quantizer._enabled, quantizer._frozen, quantizer._held and not state
-    source = None
+    source = pinned_for = None
     if HEADER in entries:
-        found = _read_header(entries[HEADER])
+        found, pinned_for = _read_header(entries[HEADER])
         source, symmetric = _OBSERVERS[found.observer], bool(found.symmetric)
         switches = bool(found.enabled), bool(found.frozen), bool(found.held)
     elif symmetric is None and "range" in state:
@@ -147,8 +181,9 @@ def migrated(
     settings = quantizer._settings
     settings = settings if symmetric is None else settings.with_symmetry(symmetric)
     observer = quantizer._observer_if(switches[2])
+    pinned = _migrated_pins(quantizer, entries, settings, pinned_for)
     if observer == "dynamic" or not state:
-        return Migrated(settings, *switches, {})
+        return Migrated(settings, *switches, {}, pinned)
     if not {"range", "count", "history"} <= state.keys():
         # A checkpoint in shards is loaded a part at a time.
         own = saved(quantizer)
@@ -157,9 +192,8 @@ def migrated(
         state = {name: own[name] for name in STORED} | state
     if source in (None, "dynamic"):
         source = observer
-    return Migrated(
-        settings, *switches, _migrated_state(quantizer, state, settings, source or "", observer)
-    )
+    state = _migrated_state(quantizer, state, settings, source or "", observer)
+    return Migrated(settings, *switches, state, pinned)
 
 
 def restore(quantizer: Quantizer, new: Migrated) -> None:
@@ -169,6 +203,7 @@ def restore(quantizer: Quantizer, new: Migrated) -> None:
     quantizer._switch(new.enabled, new.frozen, new.held)
     if new.state:
         quantizer._write_state(new.state)
+    pins.write(quantizer, new.pins)
 
 
 def migrate_pickled(quantizer: Quantizer) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _checks, _core
 from .._scheme import as_scheme
 from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array
+from .._tensors.arrays import Array, to_array
 from .._tensors.functional import fake_quantize, quantize, quantize_gradient
 from .settings import Plan, Settings
 from .sharing import Peer, extremes, largest_state
@@ -18,6 +18,8 @@ from .watch import LearnedRange, Optimizers, Watch
 STORED = ("range", "count", "history", "share")
 # In the order of the native calls.
 STATE = ("range", "count", "history", "pending", "share")
+# Before a field of Scales, the name of the buffer that pins it.
+PINNED = "pinned_"
 NOTHING_PENDING = _core.NOTHING_PENDING
 # What ties a quantizer to one run of training, and so is no part of a copy.
 _TRANSIENT = ("_deferred", "_step_hooks", "_watches", "_calls", "_has_started", "_started_alone")
@@ -90,6 +92,8 @@ class Quantizer:
     _frozen = False
     # Whether calibration chose the range, so that following the abs-max would undo it.
     _held = False
+    # The fields of Scales that a weight is pinned to: see pins.py.
+    _pins: tuple[str, ...] = ()
     # While `calibrate` runs, this gets each input, and nothing is rounded or stored.
     _listener: Callable[[Tensor], None] | None = None
 
@@ -195,6 +199,15 @@ class Quantizer:
         """Takes what `_read_state` gives, of any size. A learned range stays the same object."""
         raise NotImplementedError
 
+    def _read_buffer(self, name: str) -> Array:
+        return to_array(name, getattr(self, name)).copy()
+
+    def _add_buffer(self, name: str, values: Array) -> None:
+        raise NotImplementedError
+
+    def _pinned(self, x: Tensor) -> dict[str, Tensor]:
+        return {name: getattr(self, PINNED + name) for name in self._pins}
+
     def _take_role(self, role: Array) -> None:
         """For a quanter that learns from its first input whether it has a weight."""
 
@@ -282,7 +295,7 @@ class Quantizer:
 
     def _moves(self) -> bool:
         """Whether a training call moves the range."""
-        return not self._frozen and (not self._held or self._observer == "learned")
+        return not (self._frozen or self._pins) and (not self._held or self._observer == "learned")
 
     def _learns_from_data(self) -> bool:
         """Whether a learned range starts from what differs between ranks, as far as all know."""
@@ -322,6 +335,8 @@ class Quantizer:
 
     def _evaluated(self, x: Tensor, others: Any = None) -> dict[str, Tensor]:
         """The arguments of fake_quantize in evaluation, for a viewed x. It has no side effect."""
+        if self._pins:
+            return self._pinned(x)
         shown = self._shown(x, others)
         if self._plan.observer != "dynamic":
             return self._arguments(*self._evaluate(shown))
@@ -361,7 +376,8 @@ class Quantizer:
         if not self.enabled:
             return x
         seed = None if scheme == plan.evaluation_scheme else self._seed()
-        y = fake_quantize(viewed, scheme, estimator=plan.estimator, seed=seed, **given)
+        estimator = self._settings.estimator if self._pins else plan.estimator
+        y = fake_quantize(viewed, scheme, estimator=estimator, seed=seed, **given)
         if plan.transposed_groups is None:
             return y
         return _from_matrix(y, x.shape, plan.transposed_groups)
@@ -370,7 +386,7 @@ class Quantizer:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def extra_repr(self) -> str:
-        return f"{self._plan.scheme}, observer={self._plan.observer}"
+        return f"{self._plan.scheme}, {'pinned' if self._pins else 'observer=' + self._plan.observer}"
 
 
 def find_quantizers(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _core
 from .._tensors.arrays import Array
+from . import pins
 from .quantizer import NOTHING_PENDING, STATE, STORED, Quantizer, find_quantizers
 from .settings import Settings
 
@@ -76,14 +77,15 @@ def clear(quantizer: Quantizer) -> None:
 @contextmanager
 def all_or_nothing(quantizers: Iterable[Quantizer]) -> Iterator[None]:
     """Puts the quantizers back as they were if anything is raised, Ctrl-C included."""
-    before = [(each, dict(vars(each)), each._read_state()) for each in quantizers]
+    before = [(each, dict(vars(each)), each._read_state(), pins.read(each)) for each in quantizers]
     try:
         yield
     except GeneratorExit:
         # Ctrl-C came just after the block had succeeded, and this is collected at any time since.
         raise
     except BaseException:
-        for quantizer, attributes, state in before:
+        for quantizer, attributes, state, pinned in before:
+            pins.write(quantizer, pinned)
             # These two lay out the state.
             quantizer._held = attributes.get("_held", False)
             quantizer._replan(attributes["_settings"])

@@ -10,20 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .. import _checks, _core
 from .._scheme import Scheme
+from .scales import Scales as Scales
 
 Tensor: TypeAlias = Any
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 NUMBER_TYPES = frozenset({type(None), int, float})
-
-
-class Scales(NamedTuple):
-    """Tensors of x's kind and device, or None. The first three have the scheme's scale shape."""
-
-    scale: Tensor = None
-    range: Tensor = None
-    zero_point: Tensor = None
-    tensor_scale: Tensor = None
 
 
 class Numbers(Scales):
@@ -147,14 +139,9 @@ def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales
 
 def used_scales(scheme: Scheme, groups: tuple[int, ...], given: Scales) -> Scales:
     """The same, from the shape of the groups."""
-    by_range = scheme.arithmetic == "paddle"
-    two_levels = scheme._has_two_levels and (given.scale is None or given.tensor_scale is not None)
-    return Scales(
-        None if by_range else groups,
-        groups if by_range else None,
-        None if scheme.symmetric else groups,
-        () if two_levels else None,
-    )
+    shapes = Scales.shapes(scheme, groups)
+    is_whole = given.scale is not None and given.tensor_scale is None
+    return Scales(*shapes[:3]) if is_whole else shapes
 
 
 # For each framework: where its tensor types are, and its adapter's module. A framework that has not

@@ -22,7 +22,8 @@ def overwrite(buffer: Tensor, values: Array) -> None:
 
 def entry_array(entry: Any) -> Array:
     if isinstance(entry, Tensor):
-        return np.array(entry.astype("float32") if entry.is_floating_point() else entry)
+        is_narrow = entry.is_floating_point() and entry.dtype != paddle.float64
+        return np.array(entry.astype("float32") if is_narrow else entry)
     return np.array(entry)
 
 

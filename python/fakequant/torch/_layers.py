@@ -14,8 +14,10 @@ from .. import _checks
 from .._layers import checkpoint
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
+from .._layers.watch import LearnedRange, Survey
+from .._model.ranks import TENSOR_PARALLEL
 from .._tensors.arrays import Array
-from . import _observe
+from . import _compat, _observe, _shards
 from ._memory import is_traced, is_transformed
 from ._optimizers import OPTIMIZERS
 
@@ -43,14 +45,44 @@ def _widened(range: Tensor) -> Tensor:
     return range if range.dtype is torch.float32 else range.detach().float()
 
 
+def _exact(entry: Tensor) -> Tensor:
+    return entry if entry.dtype is torch.float64 else entry.float()
+
+
 class FakeQuantize(Standalone, nn.Module):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
     _library = torch
     _optimizers = OPTIMIZERS
+    _shard: _shards.ShardedRange | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 says by this how it shards and gathers a learned range."""
+        super().__setattr__(name, value)
+        if name != "range" or not isinstance(value, nn.Parameter):
+            return
+        if self._shard is not None:
+            self._shard.follow(value)
+            if self._shard.is_current:
+                self._watch_anew(self._shard.parameter)
+        elif _shards.is_sharded(value):
+            self._shard = _shards.ShardedRange(value)
+        elif self._watches:
+            self._watch_anew(value)
+
+    def _watch_anew(self, parameter: Tensor) -> None:
+        others = [each for each in self._watches if not isinstance(each, LearnedRange)]
+        is_watched = any(getattr(each, "_id", 0) == id(parameter) for each in self._watches)
+        if not is_watched and OPTIMIZERS.is_trained(parameter):
+            self._watches = (LearnedRange(self, parameter), *others)
 
     def _allocate(self, shapes: dict[str, tuple[int, ...]]) -> None:
         first = not hasattr(self, "count")
+        if self._shard is not None and shapes["range"] != self._shard.whole.shape:
+            raise ValueError(
+                f"fully_shard has fixed the shape of the learned range of {self._name()}, which "
+                f"needs {shapes['range']}. Run the model once, or load its checkpoint, before it."
+            )
         # State that is sized under inference_mode must still be able to train.
         with _inference_mode(False):
             device = None if first else self.count.device
@@ -65,6 +97,8 @@ class FakeQuantize(Standalone, nn.Module):
                     self.register_buffer(name, tensor)
                 elif first:
                     self.range = nn.Parameter(tensor)
+                elif self._shard is not None:
+                    self._write_range(tensor)
                 else:
                     self.range.data, self.range.grad = tensor, None
 
@@ -80,7 +114,16 @@ class FakeQuantize(Standalone, nn.Module):
             )
         super()._fit(shape)
 
+    def _name(self) -> str:
+        """For errors, since it takes long."""
+        return Survey(OPTIMIZERS).name(self) or "the layer"
+
     def _state(self) -> dict[str, Tensor]:
+        if self._shard is not None and not self._shard.is_current:
+            _shards.gather([self._shard])
+        return self._own_state()
+
+    def _own_state(self) -> dict[str, Tensor]:
         """Mends what tools do that move or cast parameters and buffers by themselves."""
         buffers: Any = self._buffers
         count = buffers["count"]
@@ -90,8 +133,9 @@ class FakeQuantize(Standalone, nn.Module):
         if self.pending.device != count.device:
             self.pending = torch.full_like(buffers["history"][0], NOTHING_PENDING)
         # Faster than attributes, which a module finds only after it has failed once.
+        range = self.range if self._observer == "learned" else buffers["range"]
         return {
-            "range": self.range if self._observer == "learned" else buffers["range"],
+            "range": range if self._shard is None else self._shard.whole,
             "count": buffers["count"],
             "history": buffers["history"],
             "pending": self.pending,
@@ -110,15 +154,31 @@ class FakeQuantize(Standalone, nn.Module):
             self.to(x.device)
         range, *rest = (state or self._state()).values()
         wide = _widened(range)
+        stores = mode in ("store", _observe.STORE_IF_STARTED)
+        before = wide.clone() if stores and self._shard is not None else None
         observe = _observe.observe_traced if is_traced(x) else _observe.observe
         rule = self._settings.rule(self._observer)
         given = observe(x, self._plan.evaluation_scheme, rule, mode, wide, *rest)
-        if mode == "store" and wide is not range:
+        if stores and wide is not range:
             range.detach().copy_(wide)
+        if before is not None and self._shard is not None:
+            # The rest may be older than the parameter.
+            self._shard.store(wide, where=wide != before)
         if mode == "defer" and original is not self.pending and hasattr(self, "_is_replica"):
             # DataParallel drops its copies of the layer after each call.
             original.clamp_(min=self.pending.to(original.device))
         return given
+
+    def _whole(self, weight: Tensor, like: Tensor) -> Tensor:
+        if type(weight) in _PLAIN_TYPES or not _shards.is_sharded(weight):
+            return weight
+        return _shards.whole(weight).to(like)
+
+    def _change(self) -> Tensor:
+        if self._shard is None:
+            return super()._change()
+        range = (self.range if self._shard.is_current else self._shard.with_gradient()).float()
+        return range - self._constant(range)
 
     def _constant(self, tensor: Tensor) -> Tensor:
         if not is_traced() or torch._C._is_tracing() or tensor.dtype is not torch.float32:
@@ -127,6 +187,8 @@ class FakeQuantize(Standalone, nn.Module):
         return tensor.view(torch.int32).view(torch.float32)
 
     def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._shard is not None and self._is_pooled:
+            return self._observe(x, "store")
         if self._is_eager(x):
             return super()._start_among_ranks(x)
         return self._observe(x, _observe.STORE_IF_STARTED)
@@ -148,24 +210,46 @@ class FakeQuantize(Standalone, nn.Module):
         groups = len(state["count"])
         if groups != self._groups():
             self._allocate(self._state_shapes(groups))
-        for name, tensor in self._state().items():
+        for name, tensor in self._own_state().items():
             with _inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(torch.from_numpy(state[name]))
+        self._write_range(torch.from_numpy(state["range"]))
+
+    def _write_range(self, values: Tensor) -> None:
+        """To the shard, if there is one."""
+        if self._shard is not None and not values.is_meta:
+            self._shard.find_part()
+            self._shard.store(self._shard.whole.copy_(values))
+
+    def _add_buffer(self, name: str, values: Array) -> None:
+        with _inference_mode(False):
+            self.register_buffer(name, torch.from_numpy(values))
+
+    def _pinned(self, x: Tensor) -> dict[str, Tensor]:
+        pins = super()._pinned(x)
+        if pins[self._pins[0]].device == x.device or not self._is_eager(x):
+            return pins
+        # They were made on the host.
+        with _inference_mode(False):
+            return Standalone._pinned(self.to(x.device), x)
 
     def _drop_gradient(self) -> None:
-        self.range.grad = None
+        (self.range if self._shard is None else self._shard.parameter).grad = None
 
     def _fold(self, extremes: Tensor) -> None:
         range, *rest = self._state().values()
         _observe.fold(extremes, self._settings.rule(self._observer), wide := _widened(range), *rest)
         if wide is not range:
             range.detach().copy_(wide)
+        self._write_range(wide)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             if isinstance(x, Proxy) and (path := x.tracer.path_of_module(self)):
                 return x.tracer.create_proxy("call_module", path, (x,), {})
             raise _checks.wrong_type("x", "a torch tensor for fakequant's layer", x)
+        if type(x) not in _PLAIN_TYPES and _shards.is_sharded(x):
+            raise ValueError(f"cannot round the DTensor of {self._name()}: {TENSOR_PARALLEL}")
         if not x.is_floating_point():
             raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
         if x.layout is not torch.strided or x.is_nested:
@@ -182,6 +266,10 @@ class FakeQuantize(Standalone, nn.Module):
 
         was_meta = self._observer != "dynamic" and self.count.is_meta
         super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        if self._shard is not None:
+            # A conversion may make a new parameter, or take the old one's hooks.
+            self._shard.follow(self.range)
+            self._watches = tuple(w for w in self._watches if not isinstance(w, LearnedRange))
         if was_meta:
             # to_empty leaves memory as it finds it.
             self._allocate(self._state_shapes(self._groups()))
@@ -209,9 +297,11 @@ class FakeQuantize(Standalone, nn.Module):
         found = {
             name: state[prefix + name] for name in checkpoint.ENTRIES if prefix + name in state
         }
+        if _shards.is_sharded(found.get("range")) and not found["range"].is_meta:
+            found["range"] = _shards.whole(found["range"])
         # Others have no values to check here, and torch loads them as they are.
         if all(type(each) in _PLAIN_TYPES and not each.is_meta for each in found.values()):
-            arrays = {name: each.float().numpy(force=True) for name, each in found.items()}
+            arrays = {name: _exact(each).numpy(force=True) for name, each in found.items()}
             try:
                 new = checkpoint.migrated(self, arrays)
             except ValueError as error:
@@ -223,5 +313,7 @@ class FakeQuantize(Standalone, nn.Module):
                 device = next(iter(found.values())).device
                 names = STORED if "history" in found else found.keys() & STORED
                 state.update({prefix + n: torch.tensor(new.state[n], device=device) for n in names})
+                if self._shard is not None and "range" in names:
+                    state[prefix + "range"] = _shards.part(state[prefix + "range"], self._shard.parameter)
             state[prefix + checkpoint.HEADER] = torch.tensor(checkpoint.header(self), device="cpu")
         super()._load_from_state_dict(*arguments, **keywords)
