@@ -56,6 +56,9 @@ inline void CheckHoldsValues(const Format& format) {
 constexpr int kLargestPaddleLevel = 65535;
 
 inline void CheckFitsPaddle(const Format& format) {
+  if (format.is_code_book()) {
+    Fail("Paddle's arithmetic needs an integer or float format, got the code book ", format.name());
+  }
   if (format.max() > kLargestPaddleLevel) {
     Fail("Paddle's arithmetic needs a format whose max is at most ", kLargestPaddleLevel, ", got ",
          format.name(), " with max ", format.max());

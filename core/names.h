@@ -45,7 +45,13 @@ inline const Names& NamesOf(ScaleFormat /*tag*/) {
 }
 
 inline const Names& NamesOf(ScaleRule /*tag*/) {
-  static const Names kNames = {"cover", "nudge", "floor", "ceil", "rceil", "even"};
+  static const Names kNames = {"cover", "nudge", "floor",  "ceil", "rceil",
+                               "even",  "full",  "signed", "mean"};
+  return kNames;
+}
+
+inline const Names& NamesOf(SecondLevel /*tag*/) {
+  static const Names kNames = {"none", "tensor"};
   return kNames;
 }
 

@@ -1,5 +1,9 @@
 #include "fakequant/scheme.h"
 
+#include <algorithm>
+#include <ostream>
+#include <tuple>
+
 #include "core/checks.h"
 #include "core/names.h"
 #include "core/text.h"
@@ -25,11 +29,20 @@ void CheckBlock(const Scheme& scheme) {
 
 void CheckRule(const Scheme& scheme) {
   if (!scheme.scale_rule) return;
-  const bool for_asymmetric = *scheme.scale_rule <= ScaleRule::kNudge;
-  if (for_asymmetric ? scheme.symmetric : scheme.scale_format != ScaleFormat::kE8m0) {
-    Fail("scale_rule '", NameOf(*scheme.scale_rule), "' needs ",
-         for_asymmetric ? "symmetric=false" : "scale_format=float8_e8m0fnu");
+  const ScaleRule rule = *scheme.scale_rule;
+  const Format& format = scheme.format;
+  const auto need = [&](bool holds, const auto&... what) {
+    if (!holds) Fail("scale_rule '", NameOf(rule), "' needs ", what...);
+  };
+  if (rule <= ScaleRule::kNudge) return need(!scheme.symmetric, "symmetric=false");
+  if (rule <= ScaleRule::kEven) {
+    need(scheme.scale_format == ScaleFormat::kE8m0, "scale_format=float8_e8m0fnu");
+    return need(rule != ScaleRule::kEven || !format.is_code_book(), "an integer or float format");
   }
+  need(scheme.symmetric, "a symmetric scheme");
+  need(format.min() < 0 && format.max() > 0, "a format with values of both signs, got ", format);
+  need(scheme.scale_format < ScaleFormat::kE8m0, "a scale_format of float32, bfloat16 or float16");
+  need(scheme.arithmetic != Arithmetic::kPaddle, "the arithmetic divide or reciprocal");
 }
 
 }  // namespace
@@ -44,11 +57,14 @@ void Scheme::Check() const {
     Fail("symmetric=false needs a scale_format of float32, bfloat16 or float16, got ",
          NameOf(scale_format));
   }
+  if (has_tensor_scale() && scale_format != ScaleFormat::kE4m3) {
+    Fail("second_level 'tensor' needs scale_format=float8_e4m3fn, got ", NameOf(scale_format));
+  }
   // The tensor's scale divides by 448 times the format's max, which must be finite in float32.
-  if (scale_format == ScaleFormat::kE4m3 && format.max() >= 0x1p119) {
+  if (has_tensor_scale() && format.max() >= 0x1p119) {
     Fail("scale_format float8_e4m3fn needs a format whose max is below 2^119, got ", format.name());
   }
-  if (symmetric && format.min() > 0) {
+  if (symmetric && format.is_integer() && format.min() > 0) {
     Fail("format ", format.name(), " has no code for 0, so it needs symmetric=false");
   }
   CheckRule(*this);
@@ -66,6 +82,33 @@ std::optional<ScaleRule> Scheme::EffectiveRule() const {
   if (!symmetric) return ScaleRule::kCover;
   if (scale_format == ScaleFormat::kE8m0) return ScaleRule::kFloor;
   return std::nullopt;
+}
+
+bool Scheme::has_zero_scales() const {
+  // No other scale keeps zeros as they are in a code book that lacks 0.
+  return has_negative_scales() ||
+         (format.is_code_book() && scale_format != ScaleFormat::kE8m0 && !has_tensor_scale());
+}
+
+double Scheme::RangeLevel() const {
+  // A range does not say on which side its extreme lies.
+  if (scale_rule == ScaleRule::kFull || scale_rule == ScaleRule::kSigned) {
+    return (format.max() - format.min()) / 2;
+  }
+  return format.is_code_book() ? std::max(format.max(), -format.min()) : format.max();
+}
+
+bool Scheme::operator==(const Scheme& other) const {
+  const auto fields = [](const Scheme& s) {
+    return std::make_tuple(s.format, s.axis_role == AxisRole::kIndex ? s.axis : std::nullopt,
+                           s.axis_role, s.block, s.symmetric, s.rounding, s.scale_format,
+                           s.EffectiveRule(), s.arithmetic, s.has_tensor_scale());
+  };
+  return fields(*this) == fields(other);
+}
+
+std::ostream& operator<<(std::ostream& stream, const Scheme& scheme) {
+  return stream << scheme.ToString();
 }
 
 Shape Scheme::ScaleShape(const Shape& shape) const {

@@ -17,11 +17,21 @@ using internal::Fail;
 using internal::NameOf;
 using internal::ParseName;
 
-Scheme Blocks(const char* format, int64_t length, ScaleFormat scale_format) {
+Scheme Blocks(const char* format, int64_t length, ScaleFormat scale_format,
+              std::optional<ScaleRule> rule = {}, std::optional<Arithmetic> arithmetic = {}) {
   Scheme scheme;
   scheme.format = Format::Parse(format);
   scheme.block = {length};
   scheme.scale_format = scale_format;
+  scheme.scale_rule = rule;
+  scheme.arithmetic = arithmetic;
+  return scheme;
+}
+
+Scheme ByMean(const char* format) {
+  Scheme scheme;
+  scheme.format = Format::Parse(format);
+  scheme.scale_rule = ScaleRule::kMean;
   return scheme;
 }
 
@@ -37,8 +47,22 @@ const std::vector<std::pair<std::string, Scheme>>& NamedSchemes() {
       {"mxfp4", Blocks("float4_e2m1fn", 32, ScaleFormat::kE8m0)},
       {"mxint8", Blocks("int8", 32, ScaleFormat::kE8m0)},
       {"nvfp4", Blocks("float4_e2m1fn", 16, ScaleFormat::kE4m3)},
+      {"q4_0", Blocks("int4", 32, ScaleFormat::kFloat16, ScaleRule::kSigned)},
+      {"q8_0", Blocks("int8", 32, ScaleFormat::kFloat16)},
+      {"iq4_nl", Blocks("iq4_nl_codebook", 32, ScaleFormat::kFloat16, ScaleRule::kSigned)},
+      {"nf4", Blocks("nf4_codebook", 64, ScaleFormat::kFloat32, {}, Arithmetic::kReciprocal)},
+      {"binary", ByMean("codebook(-1,1)")},
+      {"ternary", ByMean("int2_narrow")},
   };
   return kSchemes;
+}
+
+// Whether the scheme has all that the name says.
+bool Extends(const Scheme& scheme, const Scheme& named) {
+  const bool blocks = scheme.block == named.block && scheme.scale_format == named.scale_format;
+  return scheme.format == named.format && scheme.symmetric && (named.block.empty() || blocks) &&
+         (!named.scale_rule || scheme.scale_rule == named.scale_rule) &&
+         (!named.arithmetic || scheme.arithmetic == named.arithmetic);
 }
 
 Scheme ParseHead(const std::string& head) {
@@ -111,12 +135,14 @@ void SetOption(std::string_view key, std::string_view value, Scheme& scheme) {
     scheme.scale_rule = ParseOptional<ScaleRule>(key, value);
   } else if (key == "arithmetic") {
     scheme.arithmetic = ParseOptional<Arithmetic>(key, value);
+  } else if (key == "second_level") {
+    scheme.second_level = ParseName<SecondLevel>(key, value);
   } else if (key.rfind("group", 0) == 0 || key == "g") {
     Fail("unknown scheme option '", key, "'; write block=", value);
   } else {
-    internal::FailUnknown(
-        "scheme option", key,
-        {"axis", "block", "symmetric", "rounding", "scale_format", "scale_rule", "arithmetic"});
+    internal::FailUnknown("scheme option", key,
+                          {"axis", "block", "symmetric", "rounding", "scale_format", "scale_rule",
+                           "arithmetic", "second_level"});
   }
 }
 
@@ -166,11 +192,17 @@ Scheme Scheme::Parse(std::string_view text) {
   return scheme;
 }
 
+std::vector<std::string> Scheme::Names() {
+  std::vector<std::string> names;
+  for (const auto& [name, scheme] : NamedSchemes()) names.push_back(name);
+  return names;
+}
+
 std::string Scheme::ToString() const {
   std::string head = format.name();
   Scheme base;
   for (const auto& [name, named] : NamedSchemes()) {
-    if (named.format == format && named.block == block && named.scale_format == scale_format) {
+    if (Extends(*this, named)) {
       head = name;
       base = named;
     }
@@ -196,7 +228,10 @@ std::string Scheme::ToString() const {
   if (scale_rule && scale_rule != base.EffectiveRule()) {
     options.push_back("scale_rule=" + NameOf(*scale_rule));
   }
-  if (arithmetic) options.push_back("arithmetic=" + NameOf(*arithmetic));
+  if (arithmetic && !base.arithmetic) options.push_back("arithmetic=" + NameOf(*arithmetic));
+  if (second_level && has_tensor_scale() != base.has_tensor_scale()) {
+    options.push_back("second_level=" + NameOf(*second_level));
+  }
   return options.empty() ? head : head + ":" + internal::Join(options, ",");
 }
 

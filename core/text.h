@@ -7,23 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "fakequant/detail/fail.h"
 #include "fakequant/error.h"
 #include "fakequant/export.h"
 #include "fakequant/tensor.h"
 
 namespace fakequant::internal {
-
-template <typename... Parts>
-std::string Concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
-}
-
-template <typename Error = InvalidArgument, typename... Parts>
-[[noreturn]] __attribute__((noinline)) void Fail(const Parts&... parts) {
-  throw Error(Concat(parts...));
-}
 
 // "(2, 3)"
 FAKEQUANT_API std::string ShapeText(const Shape& shape);

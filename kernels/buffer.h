@@ -43,6 +43,7 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float16>    ? DType::kFloat1
                                   : std::is_same_v<T, bfloat16> ? DType::kBfloat16
                                   : std::is_same_v<T, float>    ? DType::kFloat32
                                   : std::is_same_v<T, double>   ? DType::kFloat64
+                                  : std::is_same_v<T, uint8_t>  ? DType::kUint8
                                   : std::is_same_v<T, int64_t>  ? DType::kInt64
                                                                 : DType::kOther;
 

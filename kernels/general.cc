@@ -1,5 +1,7 @@
 #include "kernels/general.h"
 
+#include "fakequant/packing.h"
+
 namespace fakequant::kernels {
 namespace {
 
@@ -97,6 +99,24 @@ void Dequantize(const Device& device, const Buffer& codes, const Scheme& scheme,
     Call<DequantizeFunctor, T>(context, CodeView(codes, scheme.format), scheme,
                                Views<const ScaleType<T>>(scales), View<T>("out", out));
   });
+}
+
+void Pack(const Device& device, const Buffer& codes, const Format& format, const Buffer& bytes) {
+  std::visit(
+      [&](const auto& context) {
+        PackFunctor<std::decay_t<decltype(context)>>()(context, CodeView(codes, format), format,
+                                                       View<uint8_t>("bytes", bytes));
+      },
+      device);
+}
+
+void Unpack(const Device& device, const Buffer& bytes, const Format& format, const Buffer& codes) {
+  std::visit(
+      [&](const auto& context) {
+        UnpackFunctor<std::decay_t<decltype(context)>>()(
+            context, View<const uint8_t>("bytes", bytes), format, CodeView(codes, format));
+      },
+      device);
 }
 
 }  // namespace fakequant::kernels

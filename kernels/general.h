@@ -40,4 +40,10 @@ FAKEQUANT_API void Quantize(const Device& device, const Buffer& x, const Scheme&
 FAKEQUANT_API void Dequantize(const Device& device, const Buffer& codes, const Scheme& scheme,
                               const ScaleBuffers& scales, const Buffer& out);
 
+FAKEQUANT_API void Pack(const Device& device, const Buffer& codes, const Format& format,
+                        const Buffer& bytes);
+
+FAKEQUANT_API void Unpack(const Device& device, const Buffer& bytes, const Format& format,
+                          const Buffer& codes);
+
 }  // namespace fakequant::kernels

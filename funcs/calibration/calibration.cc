@@ -18,10 +18,14 @@ using namespace internal;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
-bool HasTensorScale(const Scheme& scheme) { return scheme.scale_format == ScaleFormat::kE4m3; }
+// Whether the method stands for what the scheme's own rule finds, and that is a mean.
+bool Averages(const Calibration& calibration) {
+  return calibration.method == CalibrationMethod::kAbsMax &&
+         calibration.scheme.scale_rule == ScaleRule::kMean;
+}
 
 bool ClipsNegatives(const Scheme& scheme) {
-  return scheme.symmetric && !scheme.format.is_signed() && !HasTensorScale(scheme);
+  return scheme.symmetric && !scheme.format.is_signed() && !scheme.has_tensor_scale();
 }
 
 Binning BinningOf(const Calibration& calibration, const char* name, const Shape& histograms) {
@@ -36,6 +40,7 @@ Extent Search(const Calibration& calibration, const Histogram& histogram,
   const Extent extremes = {histogram.extreme(1), histogram.extreme(0)};
   if (extremes.below == 0 && extremes.above == 0) return extremes;
   if (mse) return (*mse)(histogram);
+  if (Averages(calibration)) return {0, SearchMean(histogram)};
   if (calibration.method == CalibrationMethod::kAbsMax) return extremes;
   if (calibration.method == CalibrationMethod::kKl) {
     return {0, SearchKl(histogram, static_cast<int>(calibration.scheme.format.max()) + 1)};
@@ -52,7 +57,7 @@ Extent Search(const Calibration& calibration, const Histogram& histogram,
 }  // namespace
 
 std::optional<int> internal::ChannelAxis(const Scheme& scheme) {
-  return HasTensorScale(scheme) ? std::nullopt : scheme.axis;
+  return scheme.has_tensor_scale() ? std::nullopt : scheme.axis;
 }
 
 Binning internal::ChooseBinning(const Calibration& calibration, int64_t channels) {
@@ -67,7 +72,8 @@ Binning internal::ChooseBinning(const Calibration& calibration, int64_t channels
     const int bins = static_cast<int>(octaves) << bits;
     return Binning{signs, bits, bins, kTopBinCell + (signs == Signs::kApart ? 2 : 1) * bins};
   };
-  if (method == CalibrationMethod::kAbsMax) return {signs, 0, 0, kZeroCell};
+  if (method == CalibrationMethod::kAbsMax && !Averages(calibration))
+    return {signs, 0, 0, kZeroCell};
   if (method == CalibrationMethod::kKl) return with(11, 1);
   // Squared error comes from the large values, and needs bins finer than the levels.
   if (method == CalibrationMethod::kMse) return with(7, 8);
@@ -80,7 +86,7 @@ void Calibration::Check() const {
   const auto refuse = [&](bool condition, const char* message) {
     if (condition) Fail(message, " (the scheme is '", scheme.ToString(), "')");
   };
-  const bool two_levels = HasTensorScale(scheme);
+  const bool two_levels = scheme.has_tensor_scale();
   refuse(!two_levels && !scheme.block.empty(),
          "a block's scale is computed from that block on every call, so there is nothing to "
          "calibrate");

@@ -1,4 +1,4 @@
-// The searches for a percentile and for the least KL divergence.
+// The searches for a percentile, for the mean and for the least KL divergence.
 
 #include "funcs/calibration/search.h"
 
@@ -26,6 +26,19 @@ double SearchPercentile(const Histogram& histogram, int side, double percentile)
     return histogram.ToData((lower + std::min(histogram.LowerEdge(bin + 1), largest)) / 2);
   }
   return 0;
+}
+
+double SearchMean(const Histogram& histogram) {
+  const double largest = histogram.FromData(histogram.extreme(0));
+  auto total = static_cast<double>(histogram.zeros());
+  double sum = 0;
+  for (int bin = 0, top = histogram.BinOf(largest); bin <= top; ++bin) {
+    const auto count = static_cast<double>(histogram.count(0, bin));
+    total += count;
+    sum += count *
+           (bin == top ? largest : (histogram.LowerEdge(bin) + histogram.LowerEdge(bin + 1)) / 2);
+  }
+  return histogram.ToData(sum / total);
 }
 
 namespace {

@@ -54,6 +54,7 @@ struct Extent {
 
 // The searches need a histogram with a value that is not 0.
 double SearchPercentile(const Histogram& histogram, int side, double percentile);
+double SearchMean(const Histogram& histogram);
 double SearchKl(const Histogram& histogram, int levels);
 
 class MseSearch {
@@ -68,7 +69,8 @@ class MseSearch {
   ScalePlan<double> plan_;
   double most_;
   // The format's magnitudes on each side, from 0 up. A fine format has only every few of them, and
-  // `fineness_` scales their rounding error down to its own.
+  // `fineness_` scales their rounding error down to its own. A code book has all of its values on
+  // both sides, negated on the second.
   std::vector<double> levels_[2];
   double fineness_;
   // On each side, the fractions of a gap above which a value rounds up, to be averaged.

@@ -54,7 +54,8 @@ class Side {
   double largest() const { return largest_; }
 
   Tail Beyond(double threshold) const {
-    if (threshold >= largest_) return {};
+    if (threshold >= largest_ || bins_.empty()) return {};
+    if (threshold < 0) return bins_[0].Beyond(0).Lowered(-threshold, 0);
     return bins_[threshold > 0 ? histogram_.BinOf(threshold) : 0].Beyond(threshold);
   }
 
@@ -64,7 +65,8 @@ class Side {
                   std::vector<double>& errors) const {
     errors.resize(levels.size());
     const double share = 1.0 / static_cast<double>(thresholds.size());
-    double error = errors[0] = Beyond(0).squares;
+    // The first level is 0, but for a code book's.
+    double error = errors[0] = Beyond(0).Lowered(-levels[0] * step, 0).squares;
     for (size_t k = 1; k < levels.size(); ++k) {
       const double lower = levels[k - 1] * step;
       const double gap = levels[k] * step - lower;
@@ -128,8 +130,14 @@ MseSearch::MseSearch(const Scheme& scheme, const Binning& binning, double most)
                                                       : format.mantissa_bits() - kMostMantissaBits);
   fineness_ = std::ldexp(1, -2 * dropped);
   const double steps = format.max() - format.min();
-  levels_[0] = Levels(format, scheme.symmetric ? format.max() : steps, dropped);
-  levels_[1] = Levels(format, scheme.symmetric ? -format.min() : steps, dropped);
+  for (const double value : format.values()) {
+    levels_[0].push_back(value);
+    levels_[1].insert(levels_[1].begin(), -value);
+  }
+  if (!format.is_code_book()) {
+    levels_[0] = Levels(format, scheme.symmetric ? format.max() : steps, dropped);
+    levels_[1] = Levels(format, scheme.symmetric ? -format.min() : steps, dropped);
+  }
   thresholds_[0] = Thresholds(scheme.rounding, job.element.grid.positive_threshold);
   thresholds_[1] = Thresholds(scheme.rounding, job.element.grid.negative_threshold);
   for (int bin = 0; bin <= binning.bins; ++bin) edges_.push_back(LowerEdge(bin, binning));
@@ -138,7 +146,11 @@ MseSearch::MseSearch(const Scheme& scheme, const Binning& binning, double most)
 Extent MseSearch::operator()(const Histogram& histogram) const {
   const Side sides[] = {{histogram, 0, edges_}, {histogram, 1, edges_}};
   const bool symmetric = scheme_.symmetric;
-  const double steps = levels_[0].back();
+  const double steps = symmetric ? plan_.range_level : levels_[0].back();
+  // What becomes of a zero, which a code book may lack.
+  double nearest = HUGE_VAL;
+  for (const double level : levels_[0]) nearest = std::min(nearest, std::abs(level));
+  const double zeros_error = static_cast<double>(histogram.zeros()) * nearest * nearest;
   // A candidate is the range or, for an asymmetric scheme, the step.
   const double covering =
       symmetric ? std::max(histogram.extreme(0), histogram.extreme(1))
@@ -168,7 +180,7 @@ Extent MseSearch::operator()(const Histogram& histogram) const {
       up = last - k;
       down = k;
     }
-    const double error = errors[0][up] + errors[1][down];
+    const double error = errors[0][up] + errors[1][down] + zeros_error * step * step;
     const double below = levels_[1][down];
     const Extent extent =
         symmetric ? Extent{0, candidate} : Extent{below * candidate, (steps - below) * candidate};
@@ -178,7 +190,8 @@ Extent MseSearch::operator()(const Histogram& histogram) const {
       least = error;
       best = extent;
     }
-    return sides[0].Beyond(levels_[0][up] * step).squares + sides[1].Beyond(below * step).squares;
+    return sides[0].Beyond(std::max(levels_[0][up], 0.0) * step).squares +
+           sides[1].Beyond(std::max(below, 0.0) * step).squares;
   };
 
   for (int index = 0; index > -kMostOctavesDown * kCandidatesPerOctave; --index) {

@@ -5,7 +5,9 @@
 #include <mutex>
 #include <vector>
 
+#include "core/checks.h"
 #include "core/float_environment.h"
+#include "core/thread_pool.h"
 #include "fakequant/context.h"
 #include "fakequant/detail/round.h"
 #include "funcs/cpu/count.h"
@@ -58,13 +60,14 @@ void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statist
   });
 }
 
-// What funcs/cpu/subnormals.h takes for granted. Directed rounding tells a subnormal from 0.
+// What funcs/cpu/subnormals.h takes for granted. Directed rounding tells a subnormal from 0,
+// and so may a code book.
 template <typename T, typename W>
 bool MayAvoidSubnormals(const ElementPlan<W>& element) {
   const Rounder rounder = element.branches.rounder;
   return kHasSlowSubnormals<T> && rounder != Rounder::kNone && rounder != Rounder::kThreshold &&
-         FinestStep(element.grid) >= 0x1p-30F && element.grid.high >= 1 &&
-         element.grid.high <= 0x1p32F;
+         !element.grid.code_book && FinestStep(element.grid) >= 0x1p-30F &&
+         element.grid.high >= 1 && element.grid.high <= 0x1p32F;
 }
 
 template <typename T, typename W = ScaleType<T>>
@@ -120,6 +123,17 @@ void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
 template <typename Op>
 void ForEach(const CPUContext& /*context*/, int64_t count, const Op& op) {
   for (int64_t i = 0; i < count; ++i) op(i);
+}
+
+template <typename Op>
+void ForEachPiece(const CPUContext& /*context*/, int64_t count, int64_t elements, const Op& op) {
+  const int64_t tasks = std::min(CeilDivide(elements, kLeastElementsPerThread), count);
+  const int64_t each = CeilDivide(count, tasks);
+  ParallelFor(tasks, elements / kLeastElementsPerThread, [&](int64_t task) {
+    // A copy, so that the compiler knows that no store changes it.
+    const Op own = op;
+    for (int64_t i = task * each, end = std::min(i + each, count); i < end; ++i) own(i);
+  });
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

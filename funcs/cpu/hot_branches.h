@@ -35,6 +35,7 @@ FQ_INLINE void VisitHotBranches(const Branches& branches, bool may_overflow, con
   constexpr auto kAnyFloat = Rounder::kEvenFloat;
   constexpr auto kAway = Rounder::kAwayInteger;
   constexpr auto kRandom = Rounder::kStochastic;
+  constexpr auto kBook = Rounder::kBook;
   constexpr auto kSaturate = Bounds::kSaturate;
   constexpr auto kDivide = Scaling::kDivide;
   constexpr auto kMultiply = Scaling::kMultiply;
@@ -48,8 +49,8 @@ FQ_INLINE void VisitHotBranches(const Branches& branches, bool may_overflow, con
   VisitIf<kDivide, kSaturate, Output::kGradient, kInteger, kFloat>(branches, visit);
   if (may_overflow) return;
   VisitIf<kMultiply, kSaturate, Output::kPaddleValue, kInteger, kFloat, kAway>(branches, visit);
-  VisitIf<kMultiply, kSaturate, Output::kValue, kInteger, kFloat, kRandom>(branches, visit);
-  VisitIf<kDivide, kSaturate, Output::kValue, kInteger, kFloat, kRandom>(branches, visit);
+  VisitIf<kMultiply, kSaturate, Output::kValue, kInteger, kFloat, kRandom, kBook>(branches, visit);
+  VisitIf<kDivide, kSaturate, Output::kValue, kInteger, kFloat, kRandom, kBook>(branches, visit);
   VisitIf<kMultiply, Bounds::kShifted, Output::kValue, kInteger>(branches, visit);
   VisitIf<kDivide, Bounds::kShifted, Output::kValue, kInteger>(branches, visit);
 }

@@ -45,7 +45,8 @@ template <typename T, typename AnyBranches>
 FQ_INLINE bool Lifts(const AnyBranches& branches, Subnormals subnormals) {
   // The tests of the branches take the code out of the loops that cannot need it.
   return kHasSlowSubnormals<T> && branches.scaling != Scaling::kNone &&
-         branches.rounder != Rounder::kAwayInteger && subnormals >= Subnormals::kLifted;
+         branches.rounder != Rounder::kAwayInteger && branches.rounder != Rounder::kBook &&
+         subnormals >= Subnormals::kLifted;
 }
 
 // `count` elements of each of N packets, from column `col` on.
@@ -101,14 +102,14 @@ FQ_INLINE int64_t MapPairs(const Job<ScaleType<T>>& job, const Span& span, const
 template <typename T, typename Steps, typename Fixed>
 void MapHotSpan(const Job<ScaleType<T>>& __restrict job, const Span& whole, const Steps& source,
                 Subnormals subnormals) {
-  constexpr bool kDraws = Fixed::rounder == Rounder::kStochastic;
+  constexpr bool kFull = Fixed::rounder == Rounder::kStochastic || Fixed::rounder == Rounder::kBook;
   const Steps steps = source;
   const Span span = whole;
   // Testing for subnormals inside the usual loop would cost it a tenth.
   const int64_t col = Lifts<T>(Fixed{}, subnormals)
-                          ? MapPairs<T, kDraws, Fixed>(job, span, steps, subnormals)
-                          : MapPairs<T, kDraws, Fixed>(job, span, steps, Subnormals::kKept);
-  MapRest<T, kDraws>(Fixed{}, job, span, col, steps, subnormals);
+                          ? MapPairs<T, kFull, Fixed>(job, span, steps, subnormals)
+                          : MapPairs<T, kFull, Fixed>(job, span, steps, Subnormals::kKept);
+  MapRest<T, kFull>(Fixed{}, job, span, col, steps, subnormals);
 }
 
 template <typename T, typename Steps>

@@ -9,6 +9,7 @@
 
 #include "fakequant/detail/lane.h"
 #include "fakequant/tensor.h"
+#include "funcs/math/code_book.h"
 #include "funcs/math/philox.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
@@ -84,6 +85,22 @@ template <>
 struct Lane<Packet<float>> : PacketLane<float> {};
 template <>
 struct Lane<Packet<double>> : PacketLane<double> {};
+
+#ifdef EIGEN_VECTORIZE_AVX2
+// It reads 8 entries, however few the index can reach.
+template <>
+struct Lookup<Packet<float>> {
+  template <int kCount>
+  static FQ_INLINE Packet<float> Of(const float* table, BitsOf<Packet<float>> index) {
+    const __m256 entries = _mm256_loadu_ps(table);
+#ifdef EIGEN_VECTORIZE_AVX512
+    return _mm512_permutexvar_ps(BitCast<__m512i>(index), _mm512_broadcast_f32x8(entries));
+#else
+    return _mm256_permutevar8x32_ps(entries, BitCast<__m256i>(index));
+#endif
+  }
+};
+#endif
 
 // Reads the first `count` elements, and no memory past them. The other lanes are 0.
 template <typename Result, typename Element>

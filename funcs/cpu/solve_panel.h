@@ -43,11 +43,12 @@ void SolvePanel(const Job<W>& __restrict job, const Panel& __restrict panel, con
     StoreVector(tables.to_level + i, step.to_level, kSize);
     StoreVector(tables.to_value + i, step.to_value, kSize);
     StoreVector(tables.zero_point + i, step.zero_point, kSize);
-    largest = Max(largest, step.to_value);
+    const V size = Abs(step.to_value);
+    largest = Max(largest, size);
     // A group of zeros has the least step there is, but holds no subnormal.
     const auto widest = plan.statistic.two_sided ? MaxKey(high_keys, low_keys) : high_keys;
     const auto zero_key = static_cast<Key<W>>(KeyOffset<W>(plan.statistic));
-    const V counted = (real ? widest : KeysOf<V>{}) > zero_key ? step.to_value : Splat<V>(0);
+    const V counted = (real ? widest : KeysOf<V>{}) > zero_key ? size : Splat<V>(0);
     least = counted > void_step ? Min(least, counted) : least;
     if (!panel.leads) continue;
     if (plan.used_scale != nullptr) StoreVector(plan.used_scale + group, step.to_value, count);

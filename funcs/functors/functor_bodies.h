@@ -14,18 +14,31 @@ ScratchArray<W> SettleTensorScale(const Context& context, Job<W>& job, const T* 
                                   const Scheme& scheme, W* used_tensor_scale = nullptr) {
   ScalePlan<W>& plan = job.scales;
   const bool given = plan.tensor_scale.data != nullptr;
-  const bool computed =
-      scheme.scale_format == ScaleFormat::kE4m3 && !given && plan.scale.data == nullptr;
+  const bool computed = scheme.has_tensor_scale() && !given && plan.scale.data == nullptr;
   ScratchArray<W> scratch(context, computed && used_tensor_scale == nullptr ? 1 : 0);
   if (computed || (given && used_tensor_scale != nullptr)) {
     ScratchArray<Key<W>> key;
     if (computed) key = FindKeys(context, x, TileChannels({job.tiling.size}, std::nullopt));
     W* const out = used_tensor_scale != nullptr ? used_tensor_scale : scratch.data();
-    ForEach(context, 1,
-            FindTensorScale<W>{plan.tensor_scale, key.data(), plan.high * plan.grid.high, out});
+    ForEach(
+        context, 1,
+        FindTensorScale<W>{plan.tensor_scale, key.data(), plan.range_level * plan.grid.high, out});
     plan.tensor_scale.data = out;
   }
   return scratch;
+}
+
+// Gives the job its groups' mean magnitudes, if it averages. The result must outlive the job.
+template <typename T, typename Context, typename W = ScaleType<T>>
+ScratchArray<W> SettleMeans(const Context& context, Job<W>& job, const T* x) {
+  if (!job.scales.averages || job.tiling.size == 0) return {};
+  const ScratchArray<Key<W>> keys = FindKeys(context, x, job.tiling);
+  AverageKeys(context, x, job.tiling, keys.data());
+  ScratchArray<W> means(context, job.tiling.groups);
+  ForEach(context, job.tiling.groups, DecodeAbsMax<W>{keys.data(), 0, means.data()});
+  job.scales.range.data = means.data();
+  job.scales.computed = false;
+  return means;
 }
 
 template <typename T, typename Context, typename W = ScaleType<T>>
@@ -33,6 +46,7 @@ void RunScheme(const Context& context, Job<W>& job, const T* x, const Scheme& sc
                W* used_tensor_scale = nullptr) {
   const ScratchArray<W> tensor_scale =
       SettleTensorScale(context, job, x, scheme, used_tensor_scale);
+  const ScratchArray<W> means = SettleMeans(context, job, x);
   Run<T>(context, job);
 }
 

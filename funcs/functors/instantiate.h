@@ -6,6 +6,7 @@
 #include "funcs/calibration/histogram_body.h"
 #include "funcs/functors/functor_bodies.h"
 #include "funcs/functors/learned_bodies.h"
+#include "funcs/functors/packing_bodies.h"
 #include "funcs/functors/paddle_functor_bodies.h"
 #include "funcs/observer/observer_bodies.h"
 
@@ -31,6 +32,8 @@
 
 #define FAKEQUANT_INSTANTIATE(Context)            \
   template struct internal::FoldFunctor<Context>; \
+  template struct PackFunctor<Context>;           \
+  template struct UnpackFunctor<Context>;         \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, float16);  \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, bfloat16); \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, float);    \

@@ -89,7 +89,7 @@ void LearnedGradientFunctor<Context, T>::operator()(
   Learn<T>(context, {job, estimator == Estimator::kClipped, order, partials.sums()});
   FinishSums(context, order.partials, std::move(partials), gradients);
   if (options.given.range) {
-    ForEach(context, groups, ScaleToRangeGradient<W>{gradients.scale, job.scales.high});
+    ForEach(context, groups, ScaleToRangeGradient<W>{gradients.scale, job.scales.range_level});
   }
 }
 

@@ -1,7 +1,8 @@
-// The parts of fakequant/paddle_functors.h that take no context.
+// The parts of fakequant/paddle_functors.h and quant_tensor.h that take no context.
 
 #include "core/float_environment.h"
 #include "fakequant/paddle_functors.h"
+#include "funcs/math/scales.h"
 #include "funcs/plan/plan.h"
 
 namespace fakequant {
@@ -14,25 +15,25 @@ void CheckLevelOptions(const LevelOptions& options, bool stores_levels) {
 }
 
 template <typename T>
-QuantTensorFunctor<T>::QuantTensorFunctor(ScaleType<T> range, const LevelOptions& options)
-    : range_(range), options_(options) {
-  (*this)(T{});  // Refuses a bad range or option now.
-}
-
-template <typename T>
-T QuantTensorFunctor<T>::operator()(T x) const {
-  ClipAndFakeQuantFunctor<CPUContext, T>()(CPUContext(), {&x, {}}, {&range_, {}}, options_,
-                                           {&x, {}});
-  return x;
+internal::LevelPlan<ScaleType<T>> internal::PlanLevel(ScaleType<T> range,
+                                                      const LevelOptions& options) {
+  using W = ScaleType<T>;
+  const DefaultFloatEnvironment environment;
+  const Job<W> job = Planner<W>::Levels({{}, kPrecision<T>}, TensorView<const W>(&range, {}),
+                                        {options, std::nullopt, /*dequantize=*/false});
+  Planner<W>::CheckValues(job);
+  const W to_level = host::PaddleStep(range, job.scales).to_level;
+  const bool even = job.element.branches.rounder == Rounder::kEvenInteger;
+  return {job.element.grid, to_level, even, range * to_level};
 }
 
 template void CheckLevelOptions<float16>(const LevelOptions&, bool);
 template void CheckLevelOptions<bfloat16>(const LevelOptions&, bool);
 template void CheckLevelOptions<float>(const LevelOptions&, bool);
 template void CheckLevelOptions<double>(const LevelOptions&, bool);
-template class QuantTensorFunctor<float16>;
-template class QuantTensorFunctor<bfloat16>;
-template class QuantTensorFunctor<float>;
-template class QuantTensorFunctor<double>;
+template internal::LevelPlan<float> internal::PlanLevel<float16>(float, const LevelOptions&);
+template internal::LevelPlan<float> internal::PlanLevel<bfloat16>(float, const LevelOptions&);
+template internal::LevelPlan<float> internal::PlanLevel<float>(float, const LevelOptions&);
+template internal::LevelPlan<double> internal::PlanLevel<double>(double, const LevelOptions&);
 
 }  // namespace fakequant

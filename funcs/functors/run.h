@@ -14,13 +14,18 @@
 //   ForEach(context, count, op)
 //       Calls op(i) on the device for each i below `count`.
 //
+// It may also declare a ForEachPiece of its own, in place of the one below.
+//
 // None of them is given an empty tensor or a count of 0.
 
+#include <algorithm>
 #include <type_traits>
+#include <utility>
 
 #include "core/checks.h"
 #include "core/float_environment.h"
 #include "funcs/functors/group_ops.h"
+#include "funcs/math/mean.h"
 #include "funcs/plan/plan.h"
 #include "funcs/plan/tiling.h"
 
@@ -49,6 +54,12 @@ void ForEachIfAny(const Context& context, int64_t count, const Op& op) {
   if (count > 0) ForEach(context, count, op);
 }
 
+// ForEach, for calls that between them work on so many elements, which may repay threads.
+template <typename Context, typename Op>
+void ForEachPiece(const Context& context, int64_t count, int64_t /*elements*/, const Op& op) {
+  ForEach(context, count, op);
+}
+
 template <typename W>
 struct ClearKey {
   Key<W>* keys;
@@ -67,6 +78,29 @@ ScratchArray<Key<ScaleType<T>>> FindKeys(const Context& context, const T* x, con
     Reduce<T>(context, x, tiling, Statistic{false, sees_non_finite}, keys.data(), nullptr);
   }
   return keys;
+}
+
+// Turns each group's key of the largest magnitude into that of the mean one. x is not empty.
+template <typename T, typename Context, typename W = ScaleType<T>>
+void AverageKeys(const Context& context, const T* x, const Tiling& tiling,
+                 Key<ScaleType<T>>* keys) {
+  const int64_t groups = tiling.groups;
+  const int64_t cols = std::min(tiling.tile_cols, kLongestMeanPiece);
+  const int64_t rows = std::min({tiling.tile_rows, kMostMeanRows, kLongestMeanPiece / cols});
+  const int64_t across = CeilDivide(tiling.tile_cols, cols);
+  int64_t pieces = CeilDivide(tiling.tile_rows, rows) * across;
+  ScratchArray<MagnitudeSum> sums(context, pieces * groups);
+  ForEachPiece(context, pieces * groups, tiling.size,
+               SumMagnitudes<T>{x, tiling, rows, cols, across, keys, sums.data()});
+  for (bool last = false; !last;) {
+    last = pieces <= kMeanFanIn;
+    const int64_t fewer = CeilDivide(pieces, kMeanFanIn);
+    ScratchArray<MagnitudeSum> next(context, last ? 0 : fewer * groups);
+    ForEach(context, fewer * groups,
+            AddMagnitudeSums<W>{sums.data(), pieces, groups, next.data(), keys});
+    sums = std::move(next);
+    pieces = fewer;
+  }
 }
 
 inline bool Overlap(const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {

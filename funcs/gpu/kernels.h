@@ -81,7 +81,7 @@ FQ_DEVICE void FinishRound(const Job<ScaleType<T>>& parameter, const Panel<T, kR
     // The last clamp is four instructions for each element, and few scales need it.
     Branches branches = job.element.branches;
     branches.may_overflow = branches.rounder == Rounder::kNone;
-    FQ_EACH(i, kSteps) branches.may_overflow |= steps[i].to_value > job.scales.safe_scale;
+    FQ_EACH(i, kSteps) branches.may_overflow |= Abs(steps[i].to_value) > job.scales.safe_scale;
     TransformAlong<kFull>(
         branches, job, access, [&](int i) { return steps[i % kSteps]; }, values);
   }

@@ -2,6 +2,7 @@
 
 // The gradients of a learned scale and zero point (LSQ: Esser and others, 2020).
 
+#include "funcs/math/tile.h"
 #include "funcs/math/transform.h"
 #include "funcs/plan/sum_order.h"
 
@@ -23,7 +24,7 @@ FQ_INLINE void LearnAlong(const AnyBranches& branches, const LearnedJob<ScalarOf
   FQ_EACH(i, N) scaled[i] = x[i];
   ScaleEach(scaled, branches, step);
   FQ_EACH(i, N) rounded[i] = scaled[i];
-  RoundEach<true>(rounded, branches, element.grid, access);
+  RoundEach<true>(rounded, branches, element, access);
   FQ_EACH(i, N) levels[i] = rounded[i];
   BoundEach(levels, branches, element, step);
   FQ_EACH(i, N) {
@@ -50,13 +51,7 @@ struct SumPartials {
 
   FQ_INLINE void operator()(int64_t i) const {
     const int64_t piece = i / tiling.groups;
-    const int64_t group = i % tiling.groups;
-    const int64_t strip = group / tiling.columns;
-    const int64_t top = strip % tiling.bands * tiling.tile_rows;
-    const int64_t left = group % tiling.columns * tiling.tile_cols;
-    const int64_t origin = (strip / tiling.bands * tiling.rows + top) * tiling.cols + left;
-    const int64_t rows = Min(tiling.tile_rows, tiling.rows - top);
-    const int64_t cols = Min(tiling.tile_cols, tiling.cols - left);
+    const auto [origin, rows, cols] = TileOf(tiling, i % tiling.groups);
 
     const int64_t first = piece * kPieceLength;
     int64_t col = first % cols;
@@ -85,13 +80,13 @@ struct ClearSums {
   }
 };
 
-// A range is `max_level` steps.
+// A range is `range_level` steps.
 template <typename W>
 struct ScaleToRangeGradient {
   W* gradient;
-  W max_level;
+  W range_level;
 
-  FQ_INLINE void operator()(int64_t i) const { gradient[i] /= max_level; }
+  FQ_INLINE void operator()(int64_t i) const { gradient[i] /= range_level; }
 };
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

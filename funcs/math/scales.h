@@ -4,6 +4,7 @@
 // Here each lane of V is one group.
 
 #include "fakequant/detail/lane.h"
+#include "fakequant/detail/level.h"
 #include "fakequant/detail/round.h"
 #include "funcs/math/keys.h"
 #include "funcs/math/uniform.h"
@@ -26,6 +27,13 @@ FQ_INLINE V NanIfBad(V value, const Given<ScalarOf<V>>& given) {
   return given.whole ? NanUnless(Lane<V>::Floor(value) == value, value) : value;
 }
 
+template <typename V>
+FQ_INLINE V NanIfBadScale(V scale, const Given<ScalarOf<V>>& given) {
+  if (!given.or_zero) return NanIfBad(scale, given);
+  const V checked = NanIfBad(given.either_sign ? Abs(scale) : scale, given);
+  return scale == 0 ? scale : NanUnless(!IsNan(checked), scale);
+}
+
 // `key` is from a reduction that sees non-finite values.
 template <typename V>
 FQ_INLINE V NanIfSeen(V value, KeysOf<V> key) {
@@ -37,13 +45,27 @@ FQ_INLINE V IntoScaleFormat(V scale, const ScalePlan<ScalarOf<V>>& plan) {
   return ClampTo(plan.narrow ? RoundFloat(scale, plan.grid) : scale, plan.grid.low, plan.grid.high);
 }
 
+// The scale that takes a group's range, or its farthest value, to the level that the plan has for
+// it. Where both sides reach as far, the scale is positive.
+template <typename V>
+FQ_INLINE V RatioScale(V below, V above, const ScalePlan<ScalarOf<V>>& plan) {
+  const ScalarOf<V> farthest = plan.farthest_level;
+  const V range = farthest != 0 ? Max(above, below) : above;
+  const V ratio = range / (farthest != 0 ? Abs(farthest) : plan.range_level);
+  if (plan.tensor_scale.data != nullptr) return ratio;
+  const V scale = IntoScaleFormat(ratio, plan);
+  if (!plan.scale.or_zero) return scale;
+  const V opposed = farthest < 0 ? above - below : farthest > 0 ? below - above : Splat<V>(0);
+  return range == 0 ? Splat<V>(0) : opposed > 0 ? -scale : scale;
+}
+
 // Works on the exponent field: log2 would put 1023.99994 in the next binade.
 template <typename V>
 FQ_INLINE V PowerOfTwoScale(V largest, const ScalePlan<ScalarOf<V>>& plan) {
   using W = ScalarOf<V>;
   using F = Ieee<W>;
   using Keys = KeysOf<V>;
-  const V basis = plan.from_ratio ? largest / plan.high : largest;
+  const V basis = plan.from_ratio ? largest / plan.range_level : largest;
   const Keys field = BitCast<Keys>((ToBits(basis) + plan.carry) >> F::kMantissaBits);
   const Keys shifted = MaxKey(field - Key<W>{plan.max_exponent}, Keys{});
   const Keys top = Keys{} + Key<W>{2 * F::kBias};
@@ -84,18 +106,13 @@ FQ_INLINE void NudgeRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, 
   step.zero_point = Min(plan.low + steps_below, Splat<V>(plan.high));
 }
 
-// Paddle does not invert a range up to this.
-template <typename W>
-inline constexpr W kTinyPaddleRange = static_cast<W>(1e-30);
-
 template <typename V>
 FQ_INLINE Step<V> PaddleStep(V range, const ScalePlan<ScalarOf<V>>& plan) {
-  using W = ScalarOf<V>;
   const V zero = Splat<V>(0);
   if (plan.second_range.data != nullptr) {
     return {range, Splat<V>(NanIfBad(*plan.second_range.data, plan.second_range)), zero};
   }
-  const V inverse = 1 / (range <= kTinyPaddleRange<W> ? range + static_cast<W>(1e-6) : range);
+  const V inverse = 1 / InvertibleRange(range);
   return {plan.high * inverse, range, zero};
 }
 
@@ -123,7 +140,7 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
                                              : MagnitudeOfKey<V>(high_key, plan.statistic);
   const bool two_levels = plan.tensor_scale.data != nullptr;
   if (plan.scale.data != nullptr) {
-    step.to_value = NanIfBad<V>(load(plan.scale.data), plan.scale);
+    step.to_value = NanIfBadScale<V>(load(plan.scale.data), plan.scale);
     if (plan.zero_point.data != nullptr) {
       const V zero_point = NanIfBad<V>(load(plan.zero_point.data), plan.zero_point);
       step.to_value = NanUnless(!IsNan(zero_point), step.to_value);
@@ -132,7 +149,7 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
   } else if (plan.method == ScaleMethod::kPaddle) {
     step.to_value = above;
   } else if (plan.method == ScaleMethod::kRatio) {
-    step.to_value = two_levels ? above / plan.high : IntoScaleFormat(above / plan.high, plan);
+    step.to_value = RatioScale(below, above, plan);
   } else if (plan.method == ScaleMethod::kPowerOfTwo) {
     const V scale = PowerOfTwoScale(above, plan);
     step.to_value = NanUnless(above <= F::kMax, NanUnless(below <= F::kMax, scale));
@@ -145,7 +162,11 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
 
   if (plan.method == ScaleMethod::kPaddle) return PaddleStep(step.to_value, plan);
   if (two_levels) step = TwoLevelStep(step.to_value, plan);
-  if (!plan.inverts_in_two_steps) step.to_level = plan.inverts ? 1 / step.to_value : step.to_value;
+  if (plan.inverts_in_two_steps) return step;
+  // Under a scale of 0 any level gives 0, but it must be a number.
+  step.to_level = step.to_value;
+  if (plan.scale.or_zero) step.to_level = step.to_value == 0 ? Splat<V>(1) : step.to_value;
+  if (plan.inverts) step.to_level = 1 / step.to_level;
   return step;
 }
 

@@ -9,10 +9,11 @@
 //   LoadCodes(const void* tensor, int bytes, BitsOf<V> (&codes)[N])
 //   StoreCodes(void* tensor, int bytes, const BitsOf<V> (&codes)[N])
 //   Draw(BitsOf<V> (&draws)[N])
-// and gives lane i's Step<V> with step(i). Unless kFull, the job uses neither codes nor draws.
+// and gives lane i's Step<V> with step(i). Unless kFull, the job uses no codes, draws or code book.
 
 #include "fakequant/detail/lane.h"
 #include "fakequant/detail/round.h"
+#include "funcs/math/code_book.h"
 #include "funcs/math/codes.h"
 #include "funcs/math/scales.h"
 #include "funcs/plan/job.h"
@@ -21,12 +22,14 @@ namespace fakequant::FAKEQUANT_BACKEND {
 
 template <typename W>
 FQ_INLINE bool IsStochastic(const Job<W>& job) {
-  return job.element.branches.rounder == Rounder::kStochastic;
+  const Rounder rounder = job.element.branches.rounder;
+  return rounder == Rounder::kStochastic || rounder == Rounder::kStochasticBook;
 }
 
 template <typename W>
 FQ_INLINE bool NeedsFull(const Job<W>& job) {
-  return job.reads_codes || job.element.branches.output == Output::kCode || IsStochastic(job);
+  return job.reads_codes || job.element.branches.output == Output::kCode || IsStochastic(job) ||
+         job.element.grid.code_book;
 }
 
 template <typename V, int N, typename AnyBranches, typename StepOf>
@@ -42,8 +45,9 @@ FQ_INLINE void ScaleEach(V (&values)[N], const AnyBranches& branches, StepOf ste
 }
 
 template <bool kFull, typename V, int N, typename AnyBranches, typename Access>
-FQ_INLINE void RoundEach(V (&values)[N], const AnyBranches& branches, const Grid<ScalarOf<V>>& grid,
-                         const Access& access) {
+FQ_INLINE void RoundEach(V (&values)[N], const AnyBranches& branches,
+                         const ElementPlan<ScalarOf<V>>& element, const Access& access) {
+  const Grid<ScalarOf<V>>& grid = element.grid;
   if (branches.rounder == Rounder::kEvenInteger) {
     FQ_EACH(i, N) values[i] = RoundEvenInteger(values[i], grid);
   } else if (branches.rounder == Rounder::kEvenNarrowFloat) {
@@ -58,6 +62,14 @@ FQ_INLINE void RoundEach(V (&values)[N], const AnyBranches& branches, const Grid
     BitsOf<V> draws[N];
     access.Draw(draws);
     FQ_EACH(i, N) values[i] = RoundStochastically(values[i], draws[i], grid);
+  } else if (kFull && branches.rounder == Rounder::kBook) {
+    FQ_EACH(i, N) values[i] = RoundToBook(values[i], element.book);
+  } else if (kFull && branches.rounder == Rounder::kStochasticBook) {
+    BitsOf<V> draws[N];
+    access.Draw(draws);
+    FQ_EACH(i, N) {
+      values[i] = RoundToBookStochastically(values[i], draws[i], grid.random_bits, element.book);
+    }
   }
 }
 
@@ -112,7 +124,11 @@ FQ_INLINE void Read(const Job<ScalarOf<V>>& job, const Access& access, V (&value
   if (kFull && job.reads_codes) {
     BitsOf<V> codes[N];
     access.LoadCodes(job.x, job.element.coding.bytes, codes);
-    FQ_EACH(i, N) values[i] = Decode<V>(codes[i], job.element.grid, job.element.coding);
+    if (job.element.grid.code_book) {
+      FQ_EACH(i, N) values[i] = ValueOfCode<V>(codes[i], job.element.book);
+    } else {
+      FQ_EACH(i, N) values[i] = Decode<V>(codes[i], job.element.grid, job.element.coding);
+    }
   } else {
     access.Load(job.x, values);
   }
@@ -124,7 +140,7 @@ FQ_INLINE void TransformAlong(const AnyBranches& branches, const Job<ScalarOf<V>
                               const Access& access, StepOf step, V (&values)[N]) {
   const ElementPlan<ScalarOf<V>>& element = job.element;
   ScaleEach(values, branches, step);
-  RoundEach<kFull>(values, branches, element.grid, access);
+  RoundEach<kFull>(values, branches, element, access);
   if (branches.output != Output::kGradient) BoundEach(values, branches, element, step);
 
   if (branches.output == Output::kValue) {
@@ -145,7 +161,8 @@ FQ_INLINE void TransformAlong(const AnyBranches& branches, const Job<ScalarOf<V>
     FQ_EACH(i, N) {
       const V level =
           branches.bounds == Bounds::kShifted ? values[i] + step(i).zero_point : values[i];
-      codes[i] = Encode(level, element.grid, element.coding);
+      codes[i] = element.grid.code_book ? FindCode(level, element.book)
+                                        : Encode(level, element.grid, element.coding);
     }
     access.StoreCodes(job.out, element.coding.bytes, codes);
     return;

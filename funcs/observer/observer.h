@@ -3,7 +3,8 @@
 // The functors behind a layer's observer. They are not installed.
 //
 // A group has one extreme, its abs-max, or for an asymmetric scheme two: its largest value and the
-// magnitude of its most negative one. Each is at least 0, and is tracked in the same way.
+// magnitude of its most negative one. Each is at least 0, and is tracked in the same way. Under
+// ScaleRule::kMean, the mean magnitude takes the place of the abs-max.
 
 #include "fakequant/functors.h"
 

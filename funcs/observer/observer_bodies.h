@@ -68,7 +68,7 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
   using W = ScaleType<T>;
   const DefaultFloatEnvironment environment;
   const Job<W> job = Planner<W>::FakeQuantize({x.shape, kPrecision<T>}, scheme, {});
-  const bool two_levels = scheme.scale_format == ScaleFormat::kE4m3;
+  const bool two_levels = scheme.has_tensor_scale();
   const Tiling tiling = two_levels ? TileChannels(x.shape, std::nullopt) : job.tiling;
   const int64_t groups = tiling.groups;
   if (state.count.size() != groups) {
@@ -90,10 +90,13 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
   if (groups == 0) return;
 
   const bool measures = tiling.size > 0 && !(kOnHost<Context> && IsSettled(tracker, mode));
-  const Statistic statistic{plan.statistic.two_sided && !two_levels, false};
+  // A range has no sign.
+  const Statistic statistic{plan.statistic.two_sided && !two_levels && !plan.scale.either_sign,
+                            false};
   const ScratchArray<Key<W>> high(context, measures ? groups : 0);
   const ScratchArray<Key<W>> low(context, measures && statistic.two_sided ? groups : 0);
   if (measures) Reduce<T>(context, x.data, tiling, statistic, high.data(), low.data());
+  if (measures && plan.averages) AverageKeys(context, x.data, tiling, high.data());
   ForEach(context, groups, ObserveGroup<W>{tracker, mode, high.data(), low.data(), ranges});
   if (!scheme.symmetric) ForEach(context, groups, SolveObserved<W>{plan, ranges, ranges + groups});
   if (two_levels) ForEach(context, 1, SolveObservedTensorScale<W>{plan, ranges});

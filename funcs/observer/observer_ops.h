@@ -171,7 +171,7 @@ struct SolveObservedTensorScale {
 
   FQ_INLINE void operator()(int64_t /*i*/) const {
     *range_then_scale =
-        TensorScale(*range_then_scale, plan.high * plan.grid.high, plan.tensor_scale);
+        TensorScale(*range_then_scale, plan.range_level * plan.grid.high, plan.tensor_scale);
   }
 };
 

@@ -15,7 +15,7 @@ namespace fakequant {
 using internal::Fail;
 
 FloatInfo Finfo(const Format& format) {
-  if (format.is_integer()) Fail("finfo needs a float format, got ", format.name());
+  if (!format.is_float()) Fail("finfo needs a float format, got ", format.name());
   const internal::DefaultFloatEnvironment environment;
   const internal::Precision precision = internal::PrecisionOf(format);
   FloatInfo info{};

@@ -62,6 +62,32 @@ void SetFloating(const Format& format, Grid<W>& grid) {
   grid.odd_flip = mantissa_bits == 0 ? (F::kBias - format.bias()) & 1 : 0;
 }
 
+// What a value must exceed to take `upper` in place of `lower`.
+template <typename W>
+W ThresholdBetween(W lower, W upper, Rounding rounding) {
+  const auto before = [](W value) { return std::nextafter(value, -Ieee<W>::kInfinity); };
+  // Between neighbouring floats the middle is one of them.
+  const W middle = (lower + upper) / 2;
+  const auto halfway = [&](bool tie_rises) {
+    return std::clamp(tie_rises ? before(middle) : middle, lower, before(upper));
+  };
+  switch (rounding) {
+    case Rounding::kNearestEven:
+      return halfway(false);
+    case Rounding::kNearestAway:
+      return halfway(upper > -lower);
+    case Rounding::kNearestZero:
+      return halfway(upper < -lower);
+    case Rounding::kTowardZero:
+      return upper < -lower ? lower : before(upper);
+    case Rounding::kUp:
+      return lower;
+    default:
+      // Stochastic rounding too starts from the lower.
+      return before(upper);
+  }
+}
+
 }  // namespace
 
 Precision PrecisionOf(const Format& format) {
@@ -81,6 +107,12 @@ Grid<W> MakeGrid(const Format& format, Rounding rounding, const Precision& dtype
   grid.integer = format.is_integer();
   grid.rounding = rounding;
   SetThresholds(grid);
+  if (format.is_code_book()) {
+    grid.code_book = true;
+    grid.low = static_cast<W>(std::clamp(format.min(), -dtype.max, dtype.max));
+    grid.high = static_cast<W>(std::clamp(format.max(), -dtype.max, dtype.max));
+    return grid;
+  }
   grid.magic = Ieee<W>::kWhole;
   if (!grid.integer) SetFloating(format, grid);
   const double low = format.min();
@@ -92,10 +124,30 @@ Grid<W> MakeGrid(const Format& format, Rounding rounding, const Precision& dtype
 }
 
 template <typename W>
+Book<W> MakeBook(const Format& format, Rounding rounding) {
+  constexpr int kLength = Format::kLongestCodeBook;
+  const std::vector<float> values = format.values();
+  const int last = static_cast<int>(values.size()) - 1;
+  const auto at = [&](int code) -> W { return values.at(std::min(code, last)); };
+  Book<W> book{};
+  for (int code = 0; code < kLength; ++code) {
+    (code % 2 == 0 ? book.even : book.odd)[code / 2] = at(code);
+    if (code == 0) continue;
+    // Code 8 is the search's first threshold, then come 4 and 12, and so on.
+    book.thresholds[(kLength + code) >> (__builtin_ctz(code) + 1)] =
+        code <= last ? ThresholdBetween(at(code - 1), at(code), rounding) : Ieee<W>::kInfinity;
+  }
+  book.low_edge = at(0) - (at(1) - at(0)) / 2;
+  book.high_edge = at(last) + (at(last) - at(last - 1)) / 2;
+  return book;
+}
+
+template <typename W>
 Coding<W> MakeCoding(const Format& format, const Grid<W>& grid) {
   constexpr Word<W> kOne = 1;
   Coding<W> coding{};
   coding.bytes = format.code_size();
+  if (format.is_code_book()) return coding;
   if (format.is_integer()) {
     coding.sign = format.is_signed() ? kOne << (8 * coding.bytes - 1) : 0;
     return coding;
@@ -118,6 +170,8 @@ Coding<W> MakeCoding(const Format& format, const Grid<W>& grid) {
 
 template Grid<float> MakeGrid(const Format&, Rounding, const Precision&);
 template Grid<double> MakeGrid(const Format&, Rounding, const Precision&);
+template Book<float> MakeBook(const Format&, Rounding);
+template Book<double> MakeBook(const Format&, Rounding);
 template Coding<float> MakeCoding(const Format&, const Grid<float>&);
 template Coding<double> MakeCoding(const Format&, const Grid<double>&);
 

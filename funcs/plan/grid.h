@@ -38,6 +38,9 @@ template <typename W>
 Grid<W> MakeGrid(const Format& format, Rounding rounding, const Precision& dtype = kPrecision<W>);
 
 template <typename W>
+Book<W> MakeBook(const Format& format, Rounding rounding);
+
+template <typename W>
 Coding<W> MakeCoding(const Format& format, const Grid<W>& grid);
 
 }  // namespace fakequant::internal

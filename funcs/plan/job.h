@@ -49,6 +49,18 @@ struct Coding {
   int finer;
 };
 
+// A code book. A short one repeats its last value, behind thresholds that nothing exceeds.
+template <typename W>
+struct Book {
+  // A value takes the higher of two neighbours if it exceeds their threshold. These form a binary
+  // search: its step s has 2^s of them, from [2^s] on.
+  W thresholds[Format::kLongestCodeBook];
+  // The values of the even codes, and of the odd ones.
+  W even[Format::kLongestCodeBook / 2], odd[Format::kLongestCodeBook / 2];
+  // Half a gap beyond each end, where a value starts to count as clamped.
+  W low_edge, high_edge;
+};
+
 enum class Scaling { kNone, kDivide, kMultiply };
 
 enum class Output {
@@ -67,6 +79,8 @@ enum class Rounder {
   kEvenNarrowFloat,  // The same result in fewer steps, for the formats that allow it.
   kThreshold,
   kStochastic,
+  kBook,  // In any mode but stochastic.
+  kStochasticBook,
 };
 
 enum class Bounds {
@@ -97,6 +111,7 @@ struct ElementPlan {
   W limit;
   bool keeps_non_finite;
   Coding<W> coding;
+  Book<W> book;
 };
 
 // An array of the caller's, and the values that it may hold.
@@ -105,6 +120,8 @@ struct Given {
   const W* data;
   W least, most;
   bool whole;
+  // For scales: the limits are those of the magnitude, and 0 is allowed besides.
+  bool either_sign, or_zero;
 };
 
 enum class ScaleMethod { kNone, kPaddle, kRatio, kCover, kNudge, kPowerOfTwo };
@@ -116,6 +133,8 @@ struct ScalePlan {
   // True if the traversal must reduce x, by `statistic`.
   bool computed;
   Statistic statistic;
+  // True if the functor must find each group's mean magnitude, and give it as `range`.
+  bool averages;
   // One value for each group, or absent.
   Given<W> scale, range, zero_point;
   // One value, or absent.
@@ -125,10 +144,14 @@ struct ScalePlan {
 
   // The limits of the format.
   W low, high;
+  // The level that a range is scaled to.
+  W range_level;
+  // For a computed scale that takes a sign, the level of the group's farthest value. Else 0.
+  W farthest_level;
   // A computed scale is rounded to `grid` if `narrow`, and always clamped to its limits.
   bool narrow;
   Grid<W> grid;
-  // The exponent is that of (a's bits + carry), less `max_exponent`, or else that of a / high.
+  // The exponent is that of (a's bits + carry), less `max_exponent`, or else of a / range_level.
   Word<W> carry;
   int max_exponent;
   bool from_ratio;

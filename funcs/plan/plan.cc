@@ -16,7 +16,7 @@ template <typename W>
 Given<W> Allow(const char* name, const OptionalView<const W>& view, const Shape& shape, W least,
                W most = Ieee<W>::kMax) {
   if (view) CheckShape(name, view->shape, shape);
-  return {CheckData(name, view), least, most, false};
+  return {CheckData(name, view), least, most, false, false, false};
 }
 
 template <typename W>
@@ -28,7 +28,10 @@ Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype
   Job<W> job{};
   job.tiling = tiling;
   job.random = random;
-  job.element.branches.rounder = grid.rounding == Rounding::kStochastic    ? Rounder::kStochastic
+  const bool draws = grid.rounding == Rounding::kStochastic;
+  job.element.branches.rounder = grid.code_book
+                                     ? (draws ? Rounder::kStochasticBook : Rounder::kBook)
+                                 : draws                                   ? Rounder::kStochastic
                                  : grid.rounding != Rounding::kNearestEven ? Rounder::kThreshold
                                  : grid.integer                            ? Rounder::kEvenInteger
                                  : grid.narrow ? Rounder::kEvenNarrowFloat
@@ -39,9 +42,9 @@ Job<W> BaseJob(const Tiling& tiling, const Grid<W>& grid, const Precision& dtype
   job.element.limit = static_cast<W>(dtype.max);
   job.scales.low = grid.low;
   job.scales.high = grid.high;
-  // No level is farther from 0 than the format is wide, whatever the zero point.
-  job.scales.safe_scale =
-      static_cast<W>(dtype.max / 2 / std::max(1.0, double{grid.high} - grid.low));
+  // No level is farther from 0 than this, whatever the zero point.
+  const double width = std::max<double>(grid.high, 0) - std::min<double>(grid.low, 0);
+  job.scales.safe_scale = static_cast<W>(dtype.max / 2 / std::max(1.0, width));
   return job;
 }
 
@@ -97,12 +100,31 @@ void SetPowerRule(ScaleRule rule, const Format& format, ScalePlan<W>& plan) {
   plan.method = ScaleMethod::kPowerOfTwo;
   plan.statistic.sees_non_finite = true;
   plan.from_ratio = rule == ScaleRule::kRceil;
-  plan.max_exponent = plan.from_ratio ? 0 : std::ilogb(plan.high);
+  plan.max_exponent = plan.from_ratio ? 0 : std::ilogb(plan.range_level);
   // An integer's top binade has one bit fewer after its leading 1.
   const int fraction_bits = format.mantissa_bits() - (format.is_integer() ? 1 : 0);
   plan.carry = rule == ScaleRule::kFloor  ? 0
                : rule == ScaleRule::kEven ? Ieee<W>::kUnit >> (fraction_bits + 1)
                                           : Ieee<W>::kUnit - 1;
+}
+
+template <typename W>
+void SetScaleRule(const Scheme& scheme, ScalePlan<W>& plan) {
+  const std::optional<ScaleRule> rule = scheme.EffectiveRule();
+  SetScaleFormat(scheme.scale_format,
+                 rule == ScaleRule::kCover ? Rounding::kUp : Rounding::kNearestEven, plan);
+  // W may not hold a float format's max, and then plan.high is the last value that it does.
+  const double farthest = std::max(plan.high, -plan.low);
+  plan.range_level = static_cast<W>(std::min(scheme.RangeLevel(), farthest));
+  plan.method = rule == ScaleRule::kCover   ? ScaleMethod::kCover
+                : rule == ScaleRule::kNudge ? ScaleMethod::kNudge
+                                            : ScaleMethod::kRatio;
+  if (rule && scheme.scale_format == ScaleFormat::kE8m0) SetPowerRule(*rule, scheme.format, plan);
+  plan.averages = plan.computed && rule == ScaleRule::kMean;
+  if (plan.computed && rule == ScaleRule::kSigned) {
+    plan.statistic.two_sided = true;
+    plan.farthest_level = -plan.low > plan.high ? plan.low : plan.high;
+  }
 }
 
 template <typename W>
@@ -118,16 +140,16 @@ void CheckWhichAreGiven(const Scheme& scheme, const Scales<const W>& given) {
   refuse(given.zero_point && scheme.symmetric, "zero_point needs a scheme with symmetric=false");
   refuse(!scheme.symmetric && given.scale.has_value() != given.zero_point.has_value(),
          "an asymmetric scheme takes scale and zero_point together, or neither");
-  refuse(given.tensor_scale && scheme.scale_format != ScaleFormat::kE4m3,
-         "tensor_scale needs a scheme with scale_format=float8_e4m3fn, such as nvfp4");
+  refuse(
+      given.tensor_scale && !scheme.has_tensor_scale(),
+      "tensor_scale needs a scheme in two levels, with scale_format=float8_e4m3fn, such as nvfp4");
 }
 
 template <typename W>
 void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& job) {
   ScalePlan<W>& plan = job.scales;
   if (scheme.arithmetic == Arithmetic::kPaddle) return UsePaddleArithmetic(job);
-  const bool two_levels =
-      scheme.scale_format == ScaleFormat::kE4m3 && (given.tensor_scale || !given.scale);
+  const bool two_levels = scheme.has_tensor_scale() && (given.tensor_scale || !given.scale);
   plan.inverts_in_two_steps = two_levels && !scheme.arithmetic;
   // Multiplying by the inverse of a power of two gives the quotient's bits, and sooner.
   plan.inverts = scheme.arithmetic == Arithmetic::kReciprocal ||
@@ -153,12 +175,20 @@ W* RequireScale(const Scales<W>& scales, const Shape& shape, const Scheme& schem
 }
 
 template <typename W>
+std::string ZeroOrScale(const Given<W>& given) {
+  return Concat("finite", given.either_sign ? "" : " and not negative",
+                given.least == Ieee<W>::kLeast ? "" : " and not subnormal");
+}
+
+template <typename W>
 void CheckEach(const char* name, const Given<W>& given, int64_t count, bool allow_nan = false) {
   for (int64_t i = 0; given.data != nullptr && i < count; ++i) {
     const W value = given.data[i];
-    if (!std::isnan(host::NanIfBad(value, given)) || (allow_nan && std::isnan(value))) continue;
+    if (!std::isnan(host::NanIfBadScale(value, given)) || (allow_nan && std::isnan(value)))
+      continue;
     const std::string rule =
-        given.whole ? Concat("a whole number from ", given.least, " to ", given.most)
+        given.or_zero ? ZeroOrScale(given)
+        : given.whole ? Concat("a whole number from ", given.least, " to ", given.most)
         : given.least == Ieee<W>::kLeast ? "finite and positive"
                                          : Concat("finite and at least ", given.least);
     Fail(name, " must be ", rule, ", got ", value, count > 1 ? Concat(" at index ", i) : "");
@@ -176,6 +206,7 @@ Job<W> Planner<W>::Cast(const Operand& x, const Format& format, const CastOption
   CheckHoldsValues(format);
   Job<W> job = BaseJob(TileChannels(x.shape, std::nullopt),
                        MakeGrid<W>(format, options.rounding, x.dtype), x.dtype, options.random);
+  if (format.is_code_book()) job.element.book = MakeBook<W>(format, options.rounding);
   if (!options.saturate && format.has_nan()) AllowOverflow(format, job.element);
   return job;
 }
@@ -188,6 +219,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   CheckWhichAreGiven(scheme, given);
   Job<W> job = BaseJob(TileScheme(x.shape, scheme), MakeGrid<W>(scheme.format, scheme.rounding),
                        x.dtype, options.random);
+  if (scheme.format.is_code_book()) job.element.book = MakeBook<W>(scheme.format, scheme.rounding);
   if (!scheme.symmetric) job.element.branches.bounds = Bounds::kShifted;
   job.element.keeps_non_finite = options.keep_non_finite;
 
@@ -196,6 +228,8 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   const bool reciprocal = scheme.arithmetic == Arithmetic::kReciprocal;
   plan.scale =
       Allow("scale", given.scale, shape, reciprocal ? Ieee<W>::kLeastNormal : Ieee<W>::kLeast);
+  plan.scale.either_sign = scheme.has_negative_scales();
+  plan.scale.or_zero = scheme.has_zero_scales();
   plan.range = Allow("range", given.range, shape, W{0});
   plan.zero_point = Allow("zero_point", given.zero_point, shape, plan.low, plan.high);
   plan.zero_point.whole = true;
@@ -203,14 +237,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   plan.tensor_scale = Allow("tensor_scale", given.tensor_scale, {}, W{0x1p-120F});
   plan.computed = !given.scale && !given.range;
   plan.statistic.two_sided = plan.computed && !(scheme.symmetric && scheme.format.is_signed());
-
-  const std::optional<ScaleRule> rule = scheme.EffectiveRule();
-  SetScaleFormat(scheme.scale_format,
-                 rule == ScaleRule::kCover ? Rounding::kUp : Rounding::kNearestEven, plan);
-  plan.method = rule == ScaleRule::kCover   ? ScaleMethod::kCover
-                : rule == ScaleRule::kNudge ? ScaleMethod::kNudge
-                                            : ScaleMethod::kRatio;
-  if (rule && scheme.symmetric) SetPowerRule(*rule, scheme.format, plan);
+  SetScaleRule(scheme, plan);
   SetArithmetic(scheme, given, job);
   return job;
 }

@@ -13,7 +13,7 @@
 namespace fakequant {
 
 enum class CalibrationMethod {
-  kAbsMax,
+  kAbsMax,      // Or the mean magnitude, under ScaleRule::kMean.
   kPercentile,  // Of the magnitudes or, if the scheme is asymmetric, of each tail.
   kMse,         // The least squared error in the scheme's own format.
   kKl,          // The least KL divergence, for symmetric integers of up to 8 bits.

@@ -85,7 +85,7 @@ enum class Estimator { kIdentity, kClipped };
 //   inside           (code - z) - x / scale   0
 //   clamped          bound - z                -scale
 //
-// A NaN in x adds nothing. The gradient of a range is that of the scale over the format's max, and
+// A NaN in x adds nothing. The gradient of a range is that of the scale over RangeLevel, and
 // the rounding of a scale into its format counts as the identity. Sums have the same bits on every
 // context. `scale_grads` needs whichever of `scale` and `range` is given, and may have `zero_point`
 // if that is. They lie apart from every other tensor.
@@ -97,7 +97,8 @@ struct FAKEQUANT_API LearnedGradientFunctor {
                   const TensorView<T>& x_grad, const Scales<ScaleType<T>>& scale_grads) const;
 };
 
-// Each code takes format.code_size() bytes: an integer's value, or a float's bit pattern.
+// Each code takes format.code_size() bytes: an integer's value, a float's bit pattern, or a
+// position in a code book.
 // `used` receives `range` under Paddle's arithmetic and `scale` otherwise, `zero_point` if the
 // scheme is asymmetric, and `tensor_scale` if it has two levels. A NaN that the format cannot
 // encode counts as a bad scale.

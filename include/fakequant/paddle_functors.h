@@ -14,38 +14,15 @@
 #include "fakequant/context.h"
 #include "fakequant/export.h"
 #include "fakequant/format.h"
+#include "fakequant/quant_tensor.h"
 #include "fakequant/tensor.h"
 
 namespace fakequant {
-
-struct LevelOptions {
-  // Any format whose max is at most 65535.
-  Format format = Format::Int(8);
-  // 0: ties to even, then clamp to the format. 1: clip x to the range, then ties away from zero.
-  // Float formats always behave as 0.
-  int round_type = 1;
-  // Replaces an integer format's limits with [-qmax - 1, qmax]. From 1 to 65535.
-  std::optional<int> qmax;
-  // Beside qmax, replaces the lower limit. From -65536 to 0.
-  std::optional<int> qmin = std::nullopt;
-};
 
 // Throws what the functors below would throw for these options, for callers that must know before
 // they write state. `stores_levels` also requires T to hold every level.
 template <typename T>
 FAKEQUANT_API void CheckLevelOptions(const LevelOptions& options, bool stores_levels);
-
-// The level of one value, on the host.
-template <typename T>
-class FAKEQUANT_API QuantTensorFunctor {
- public:
-  QuantTensorFunctor(ScaleType<T> range, const LevelOptions& options);
-  T operator()(T x) const;
-
- private:
-  ScaleType<T> range_;
-  LevelOptions options_;
-};
 
 struct AbsMaxOptions {
   // The result for values of which none is finite. Pass NaN to feed the two observers below.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,6 +32,16 @@ enum class ScaleRule {
   kCeil,
   kRceil,
   kEven,
+  // For symmetric schemes with float32, bfloat16 or float16 scales.
+  kFull,    // The largest magnitude is half of the format's width: 7.5 steps of int4.
+  kSigned,  // The farthest value is the format's farthest, so the scale may be negative.
+  kMean,    // The mean magnitude stands in for the largest.
+};
+
+// What stands above the groups' scales.
+enum class SecondLevel {
+  kNone,
+  kTensor,  // One float32 that multiplies them all. They must be e4m3fn.
 };
 
 // An axis that a layer resolves for its own layout. Functors refuse all but kIndex.
@@ -48,9 +59,14 @@ struct FAKEQUANT_API Scheme {
   ScaleFormat scale_format = ScaleFormat::kFloat32;
   std::optional<ScaleRule> scale_rule;
   std::optional<Arithmetic> arithmetic;
+  // By default kTensor for e4m3fn scales, and else kNone.
+  std::optional<SecondLevel> second_level = std::nullopt;
 
   // Reads "int8", "mxfp4" or "uint4:block=32,symmetric=false". Case and spaces do not matter.
   static Scheme Parse(std::string_view text);
+
+  // Every scheme that has a name of its own.
+  static std::vector<std::string> Names();
 
   // The shortest text that Parse reads back to an equal scheme.
   std::string ToString() const;
@@ -58,11 +74,29 @@ struct FAKEQUANT_API Scheme {
   // Throws InvalidArgument if the fields do not go together.
   void Check() const;
 
-  // `scale_rule`, or the default one, or nothing if the scheme has no choice of rule.
+  // `scale_rule`, or the default one, or nothing if the scale is simply a range over RangeLevel.
   std::optional<ScaleRule> EffectiveRule() const;
+
+  bool has_tensor_scale() const {
+    return second_level ? second_level == SecondLevel::kTensor : scale_format == ScaleFormat::kE4m3;
+  }
+
+  // Whether a group's scale may be negative, and whether it may be 0, as a group of zeros' then is.
+  bool has_negative_scales() const { return scale_rule == ScaleRule::kSigned; }
+  bool has_zero_scales() const;
+
+  // The level that a symmetric scheme's range is scaled to: 7 for int4, or 7.5 under kFull.
+  double RangeLevel() const;
 
   // The shape of the scales for a tensor of this shape.
   Shape ScaleShape(const Shape& shape) const;
+
+  // A default rule or second level equals the same one spelt out.
+  bool operator==(const Scheme& other) const;
+  bool operator!=(const Scheme& other) const { return !(*this == other); }
 };
+
+// Writes its text.
+FAKEQUANT_API std::ostream& operator<<(std::ostream& stream, const Scheme& scheme);
 
 }  // namespace fakequant

@@ -6,21 +6,37 @@
 #include <utility>
 #include <vector>
 
+#include "fakequant/detail/float16.h"
 #include "fakequant/export.h"
 
 namespace fakequant {
 
-// Storage for the two 16-bit dtypes. Their arithmetic is done in float.
+// Storage for the two 16-bit dtypes. Their arithmetic is done in float: static_cast<float> goes
+// there and FromFloat comes back, on the host and on a GPU.
 struct FAKEQUANT_API float16 {
   uint16_t bits;
+  FQ_INLINE explicit operator float() const { return FAKEQUANT_BACKEND::FromFloat16(bits); }
 };
 struct FAKEQUANT_API bfloat16 {
   uint16_t bits;
+  FQ_INLINE explicit operator float() const { return FAKEQUANT_BACKEND::FromBfloat16<float>(bits); }
 };
 
 // The type of the arithmetic, the scales and the observer state for tensors of T.
 template <typename T>
 using ScaleType = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// To nearest, with ties to even. What is too large becomes infinite, and NaN stays NaN.
+template <typename T>
+FQ_INLINE T FromFloat(ScaleType<T> value) {
+  if constexpr (std::is_same_v<T, float16>) {
+    return {FAKEQUANT_BACKEND::ToFloat16(value)};
+  } else if constexpr (std::is_same_v<T, bfloat16>) {
+    return {static_cast<uint16_t>(FAKEQUANT_BACKEND::ToBfloat16(value))};
+  } else {
+    return value;
+  }
+}
 
 using Shape = std::vector<int64_t>;
 

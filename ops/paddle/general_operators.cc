@@ -104,7 +104,7 @@ void Quantize(Invocation& call) {
   kernels::ScaleBuffers used;
   (scheme.arithmetic == Arithmetic::kPaddle ? used.range : used.scale) = call.output(1);
   if (!scheme.symmetric) used.zero_point = call.output(2);
-  if (scheme.scale_format == ScaleFormat::kE4m3 && (!given.scale || given.tensor_scale)) {
+  if (scheme.has_tensor_scale() && (!given.scale || given.tensor_scale)) {
     used.tensor_scale = call.output(3);
   }
   kernels::Quantize(call.device(), call.input(0), scheme, given, Random(call, 5), call.output(0),

@@ -48,11 +48,11 @@ Shape CheckedShape(OutputKind kind, const Shape& input, const Options& options) 
       return shape.empty() ? Shape{1} : shape;
     }
     case OutputKind::kObserved:
-      return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : ScaleShape(scheme, input);
+      return scheme.has_tensor_scale() ? Shape{} : ScaleShape(scheme, input);
     case OutputKind::kZeroPoint:
       return scheme.symmetric ? Shape{0} : ScaleShape(scheme, input);
     case OutputKind::kTensorScale:
-      return scheme.scale_format == ScaleFormat::kE4m3 ? Shape{} : Shape{0};
+      return scheme.has_tensor_scale() ? Shape{} : Shape{0};
     case OutputKind::kUnlessTest:
       return options.is_test ? Shape{0} : input;
     default:

@@ -62,7 +62,16 @@ void BindFormat(nb::module_& module) {
                     return Format::Float(exponent_bits, mantissa_bits, bias,
                                          ParseSpecials(Utf8(specials)));
                   })
+      .def_static("code_book",
+                  [](const std::vector<double>& values) {
+                    const internal::DefaultFloatEnvironment environment;
+                    return Format::CodeBook({values.begin(), values.end()});
+                  })
       .def_prop_ro("name", &Format::name)
+      .def_prop_ro("is_float", &Format::is_float)
+      .def_prop_ro("is_code_book", &Format::is_code_book)
+      .def_prop_ro("values", &Format::values)
+      .def("packed_size", [](const Format& self, int64_t count) { return PackedSize(count, self); })
       .def_prop_ro("is_integer", &Format::is_integer)
       .def_prop_ro("is_signed", &Format::is_signed)
       .def_prop_ro("is_narrow", &Format::is_narrow)
@@ -92,7 +101,12 @@ nb::object AxisOf(const Scheme& scheme) {
 void BindScheme(nb::module_& module) {
   nb::class_<Scheme>(module, "Scheme")
       .def_static("parse", [](const nb::str& text) { return Scheme::Parse(Utf8(text)); })
+      .def_static("names", &Scheme::Names)
       .def_prop_ro("text", &Scheme::ToString)
+      .def_prop_ro("has_tensor_scale", &Scheme::has_tensor_scale)
+      .def_prop_ro("has_negative_scales", &Scheme::has_negative_scales)
+      .def_prop_ro("has_zero_scales", &Scheme::has_zero_scales)
+      .def_prop_ro("range_level", &Scheme::RangeLevel)
       .def_ro("format", &Scheme::format)
       .def_prop_ro("axis", &AxisOf)
       .def_ro("block", &Scheme::block)
@@ -108,7 +122,7 @@ void BindScheme(nb::module_& module) {
 void BindObservers(nb::module_& module) {
   nb::dict observers;
   for (const internal::ObserverInfo& each : internal::kObservers) {
-    observers[each.name] = nb::make_tuple(each.name[0] == 'm' ? 10 : 1, each.has_window);
+    observers[each.name] = each.has_window;
   }
   module.attr("OBSERVERS") = observers;
   module.attr("DEFAULT_MOVING_RATE") = internal::kDefaultMovingRate;

@@ -145,15 +145,24 @@ DTYPE_TEST(LearnedGradientOutgrowsTheDtypeAndShowsOverflow) {
 
 DTYPE_TEST(LearnedScaleOfEveryKind) {
   for (const char* head :
-       {"int4:", "int3:arithmetic=reciprocal,", "uint3:symmetric=false,",
-        "float4_e2m1fn:", "int4:symmetric=false,arithmetic=reciprocal,",
-        "float6_e2m3fn:arithmetic=reciprocal,", "e5m14b15_ieee:", "int4:rounding=stochastic,",
-        "float4_e2m1fn:rounding=stochastic,", "uint3:symmetric=false,rounding=up,"}) {
+       {"int4:", "int3:arithmetic=reciprocal,", "uint3:symmetric=false,", "float4_e2m1fn:",
+        "int4:symmetric=false,arithmetic=reciprocal,", "float6_e2m3fn:arithmetic=reciprocal,",
+        "e5m14b15_ieee:", "int4:rounding=stochastic,", "float4_e2m1fn:rounding=stochastic,",
+        "uint3:symmetric=false,rounding=up,", "nf4_codebook:", "binary:rounding=stochastic,"}) {
     for (const char* groups : {"block=48", "axis=1"}) {
       const Problem p = RandomProblem(dtype, {5, 72}, std::string(head) + groups, Mix::kWild);
       ExpectNear(device, p, Forward(p, p.scale));
     }
   }
+}
+
+DTYPE_TEST(LearnedScaleWithASign) {
+  Problem p = RandomProblem(dtype, {3, 64}, "q4_0", Mix::kFinite);
+  p.scale = {0.25, -0.25, -0.5, 0, 0.75, -0.75};
+  ExpectNear(device, p, Forward(p, p.scale));
+  // 7.5 steps make a range, so the clamped value adds 7 / 7.5 of its gradient.
+  p = {dtype, {2}, Scheme::Parse("int4:scale_rule=full"), {20, 1}, {15, 1}, {7.5}, {}, true};
+  EXPECT_BITS(Learned(device, p).scale, {14});
 }
 
 DTYPE_TEST(LearnedRangeOfEveryKind) {

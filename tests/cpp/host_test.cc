@@ -65,6 +65,51 @@ TEST(Scheme, TextReadsBack) {
   EXPECT_TRUE(Refuses([] { Scheme::Parse("float8_e5m2:symmetric=false"); }, "integer"));
 }
 
+TEST(Format, CodeBooks) {
+  const Format book = Format::CodeBook({-0x1p100F, -0.0F, 0x1p-149F, 0.1F, 1});
+  EXPECT_EQ(book.kind(), FormatKind::kCodeBook);
+  EXPECT_EQ(book.bits(), 3);
+  EXPECT_EQ(::testing::PrintToString(book), "codebook(-1.2676506e+30,0,1e-45,0.1,1)");
+  EXPECT_EQ(Format::Parse(book.name()), book);
+  EXPECT_NE(Format::CodeBook({-1, 0}), Format::CodeBook({-1, 0, 1}));
+  const std::pair<const char*, const char*> bad[] = {
+      {"(1,0)", "must ascend"},
+      {"(0,1,1)", "must differ"},
+      {"(0,nan)", "finite"},
+      {"(-inf,0)", "finite"},
+      {"(0,1e31)", "2^100"},
+      {"(1)", "2 to 16"},
+      {"(0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16)", "got 17"},
+      {"(", "is written"},
+      {"()", "is written"},
+      {"(0,1", "is written"},
+      {"(0,1,)", "is written"},
+      {"(0,1e39)", "is written"}};
+  for (const auto& each : bad) {
+    const std::string text = std::string("codebook") + each.first;
+    EXPECT_TRUE(Refuses([&] { Format::Parse(text); }, each.second)) << text;
+  }
+}
+
+TEST(Scheme, EqualsAndPrints) {
+  Scheme spelt;
+  spelt.format = Format::Parse("float4_e2m1fn");
+  spelt.block = {16};
+  spelt.scale_format = ScaleFormat::kE4m3;
+  EXPECT_EQ(spelt, Scheme::Parse("nvfp4:second_level=tensor"));
+  spelt.second_level = SecondLevel::kNone;
+  EXPECT_NE(spelt, Scheme::Parse("nvfp4"));
+  EXPECT_EQ(::testing::PrintToString(spelt), "nvfp4:second_level=none");
+  EXPECT_EQ(Scheme::Parse("mxfp4"), Scheme::Parse("mxfp4:scale_rule=floor"));
+  for (const std::string& name : Scheme::Names()) {
+    for (const char* option :
+         {"", ":axis=0", ":block=8", ":arithmetic=divide", ":scale_rule=none"}) {
+      const Scheme scheme = Scheme::Parse(name + option);
+      EXPECT_EQ(Scheme::Parse(scheme.ToString()), scheme);
+    }
+  }
+}
+
 TEST(Scheme, ScaleShape) {
   const std::vector<std::pair<const char*, Shape>> rows = {{"int8", {}},
                                                            {"int8:axis=1", {5}},

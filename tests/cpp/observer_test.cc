@@ -266,6 +266,17 @@ CONTEXT_TEST(ObserversDeferToTheFold) {
   });
 }
 
+DTYPE_TEST(ObserversFollowTheScaleRule) {
+  const Tensor x(device, dtype, {4}, Values{-6, 1, kNan, 2});
+  const Tensor used(device, ScaleTypeOf(dtype), {1});
+  for (const auto& [text, range] : {std::pair("ternary", 3.0), {"int4:scale_rule=signed", 6.0}}) {
+    const Pair pair(device, dtype, {4}, text, Observer::kRunningMax);
+    device.Observe(x, Scheme::Parse(text), {Observer::kRunningMax}, ObserverMode::kStore,
+                   pair.state(), {{}, used});
+    EXPECT_BITS(used.Read(), {range});
+  }
+}
+
 DTYPE_TEST(ObserverStateSaturates) {
   for (const Observer observer : kObservers) {
     Pair pair(device, dtype, {2}, "int8", observer);

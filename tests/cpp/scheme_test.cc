@@ -26,6 +26,15 @@ const std::vector<std::string> kSchemes = {
     "int8:scale_format=float8_e8m0fnu,scale_rule=even,",
     "float6_e3m2fn:scale_format=float8_e8m0fnu,scale_rule=ceil,",
     "e5m14b15_ieee:",
+    "int4:scale_rule=full,",
+    "int4:scale_rule=signed,scale_format=float16,",
+    "float4_e2m1fn:scale_rule=signed,",
+    "nf4_codebook:arithmetic=reciprocal,",
+    "iq4_nl_codebook:scale_rule=signed,scale_format=float16,",
+    "codebook(0.5,1,4):scale_format=float8_e8m0fnu,",
+    "codebook(-3,0,0.25,0.5,2):scale_format=float8_e4m3fn,",
+    "binary:",
+    "ternary:scale_format=bfloat16,",
 };
 
 void CheckAgainstReference(Device& device, DType dtype, const Shape& shape, const Scheme& scheme) {
@@ -94,6 +103,73 @@ DTYPE_TEST(GivenScalesAtTiesInEveryMode) {
       EXPECT_BITS(out.Read(), clipped);
     }
   }
+}
+
+DTYPE_TEST(CodeBooksAtTiesInEveryMode) {
+  for (const char* text :
+       {"nf4_codebook", "iq4_nl_codebook", "codebook(-1,1)", "codebook(1,2,8)"}) {
+    Scheme scheme = Scheme::Parse(text);
+    const std::vector<float> table = scheme.format.values();
+    // Every value, middle and edge.
+    Values marks = {kNan, kInf, 0};
+    for (size_t i = 1; i < table.size(); ++i) {
+      const double half = (double{table[i]} - table[i - 1]) / 2;
+      for (int step = -1; step <= 3; ++step) marks.push_back(table[i - 1] + step * half);
+    }
+    const Values x = WithNeighbors(marks, dtype);
+    const Tensor in(device, dtype, ShapeOf(x), x);
+    const Tensor ones(device, dtype, ShapeOf(x), Values(x.size(), 1));
+    const Tensor out(device, dtype, ShapeOf(x));
+    const ScaleTensors given = {Tensor(device, ScaleTypeOf(dtype), {}, Values{1})};
+    for (int mode = 0; mode <= static_cast<int>(Rounding::kStochastic); ++mode) {
+      scheme.rounding = static_cast<Rounding>(mode);
+      SCOPED_TRACE(scheme);
+      const auto expected = reference::Quantize(x, ShapeOf(x), dtype, scheme, kRandom, {1});
+      device.FakeQuantize(in, scheme, given, kRandom, out);
+      EXPECT_BITS(out.Read(), expected.values);
+      device.Cast(in, scheme.format, {scheme.rounding, true, kRandom}, out);
+      EXPECT_BITS(out.Read(), expected.values);
+      device.ClippedGradient(in, ones, scheme, given, kRandom, out);
+      EXPECT_BITS(out.Read(), expected.inside);
+    }
+  }
+}
+
+DTYPE_TEST(SignedScalesAndZeros) {
+  const auto rounded = [&](const char* text, const Values& x, const ScaleTensors& given = {}) {
+    const Tensor in_place(device, dtype, ShapeOf(x), x);
+    device.FakeQuantize(in_place, Scheme::Parse(text), given, {}, in_place);
+    return in_place.Read();
+  };
+  // The farthest value is exact on either side. Of two as far, the negative one is.
+  EXPECT_BITS(rounded("q4_0:block=2", {8, -7.25, -8, 7.25, 8, -8}), {8, -7, -8, 7, 7, -8});
+  EXPECT_EQ(rounded("iq4_nl:block=2", {0, 0, 127, 0}), (Values{0, 0, 127, -1}));
+  EXPECT_EQ(rounded("binary:block=2", {0, 0, 3, -1}), (Values{0, 0, 2, -2}));
+  const Tensor scales(device, ScaleTypeOf(dtype), {2}, Values{-0.5, 0});
+  EXPECT_EQ(rounded("q4_0:block=2", {9, -9, 1, 0}, {scales}), (Values{4, -3.5, 0, 0}));
+  const Tensor range(device, ScaleTypeOf(dtype), {1}, Values{7.5});
+  EXPECT_EQ(rounded("q4_0", {7.5, -7.5}, {{}, range}), (Values{7, -8}));
+}
+
+DTYPE_TEST(MeansOfEveryGranularity) {
+  const Shape shape = {2, 37, 20};
+  const Values x = RandomValues(ElementCount(shape), dtype, 5, Mix::kWild);
+  for (const char* groups : {"", "axis=1", "axis=-1", "block=3", "axis=1,block=35", "block=33x7"}) {
+    const Scheme scheme = Scheme::Parse(std::string("binary:") + groups);
+    const Tensor in_place(device, dtype, shape, x);
+    device.FakeQuantize(in_place, scheme, {}, {}, in_place);
+    EXPECT_BITS(in_place.Read(), reference::Quantize(x, shape, dtype, scheme).values) << scheme;
+  }
+}
+
+CONTEXT_TEST(SlowMeansOfLongGroups) {
+  const int before = GetNumThreads();
+  SetNumThreads(3);
+  for (const char* text : {"ternary", "ternary:axis=1"}) {
+    CheckAgainstReference(device, DType::kFloat64, {device.is_gpu() ? 2100 : 16000, 17},
+                          Scheme::Parse(text));
+  }
+  SetNumThreads(before);
 }
 
 DTYPE_TEST(RangeStandsForTheLargestMagnitude) {

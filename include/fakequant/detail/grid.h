@@ -20,7 +20,8 @@ using Key = std::make_signed_t<Word<W>>;
 // The values of a format, and how to pick among them.
 template <typename W>
 struct Grid {
-  bool integer;
+  // A code book has only its bounds here.
+  bool integer, code_book;
   Rounding rounding;
 
   // Below `first_normal` the spacing is constant, and adding `magic` rounds to it.

@@ -14,7 +14,7 @@
 #endif
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
-#define FQ_INLINE __host__ __device__ __forceinline__
+#define FQ_INLINE __host__ __device__ inline __attribute__((always_inline))
 #define FQ_UNROLL _Pragma("unroll")
 #elif defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
 #define FQ_INLINE inline __attribute__((always_inline))
@@ -56,6 +56,23 @@ FQ_INLINE To BitCast(const From& from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+// Keeps a caller's -ffast-math from rearranging the arithmetic on the two sides of a value. The
+// library itself is never built that way.
+template <typename V>
+FQ_INLINE V Settled(V value) {
+#if (defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)) && \
+    !defined(__CUDA_ARCH__)
+#if defined(__AMDGCN__)
+  asm("" : "+v"(value));
+#elif defined(__x86_64__)
+  asm("" : "+x"(value));
+#else
+  asm("" : "+m"(value));
+#endif
+#endif
+  return value;
 }
 
 // A scalar lane. funcs/cpu/packet.h specializes this for packets.

@@ -10,7 +10,11 @@ namespace fakequant::FAKEQUANT_BACKEND {
 // (2.5 + 2^23) - 2^23 = 2. A zero comes out as +0.
 template <typename V, typename Magic>
 FQ_INLINE V RoundEvenlySpaced(V value, Magic magic) {
-  return (value + magic) - magic;
+#ifdef __clang__
+  // Clang has no macro for -fassociative-math.
+#pragma clang fp reassociate(off)
+#endif
+  return Settled(Settled(value + magic) - magic);
 }
 
 // Gives a +0 the sign of `value`, if the grid's zero has a sign.
@@ -29,8 +33,13 @@ FQ_INLINE V RoundEvenInteger(V value, const Grid<ScalarOf<V>>& grid) {
 // For finite values. A tie's last bit is 0, so setting that bit tips ties away from zero, and moves
 // no other value across one.
 template <typename V>
+FQ_INLINE V TipAway(V value) {
+  return BitCast<V>(ToBits(value) | 1U);
+}
+
+template <typename V>
 FQ_INLINE V RoundAwayInteger(V value, const Grid<ScalarOf<V>>& grid) {
-  return RoundEvenInteger(BitCast<V>(ToBits(value) | 1U), grid);
+  return RoundEvenInteger(TipAway(value), grid);
 }
 
 // The magic follows the value's own exponent. Above the format's top it stays, and the result is
@@ -89,15 +98,19 @@ FQ_INLINE V RoundByThreshold(V value, const Grid<ScalarOf<V>>& grid) {
   return Signed(RoundToNeighbor(Abs(value), grid, goes_up), value, grid);
 }
 
-// `draw` holds 32 random bits.
+// Whether the top `bits` of a 32-bit draw, as a fraction of 1, lie below `fraction`.
 template <typename V>
-FQ_INLINE V RoundStochastically(V value, BitsOf<V> draw, const Grid<ScalarOf<V>>& grid) {
+FQ_INLINE auto DrawIsBelow(V fraction, BitsOf<V> draw, int bits) {
   using W = ScalarOf<V>;
   // Both sides of the comparison carry kWhole, which turns the draw into a float and rounds the
   // scaled fraction to nearest-even.
-  const V top = BitCast<V>((draw >> (32 - grid.random_bits)) | ToBits(W{Ieee<W>::kWhole}));
-  const auto draws = static_cast<W>(1 << grid.random_bits);
-  const auto goes_up = [&](V fraction) { return top < fraction * draws + Ieee<W>::kWhole; };
+  const V top = BitCast<V>((draw >> (32 - bits)) | ToBits(W{Ieee<W>::kWhole}));
+  return top < fraction * static_cast<W>(1 << bits) + Ieee<W>::kWhole;
+}
+
+template <typename V>
+FQ_INLINE V RoundStochastically(V value, BitsOf<V> draw, const Grid<ScalarOf<V>>& grid) {
+  const auto goes_up = [&](V fraction) { return DrawIsBelow(fraction, draw, grid.random_bits); };
   return Signed(RoundToNeighbor(Abs(value), grid, goes_up), value, grid);
 }
 

@@ -64,6 +64,9 @@ class Device {
   virtual void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
                           const Tensor& out) = 0;
 
+  virtual void Pack(const Tensor& codes, const Format& format, const Tensor& bytes) = 0;
+  virtual void Unpack(const Tensor& bytes, const Format& format, const Tensor& codes) = 0;
+
   virtual void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
                        internal::ObserverMode mode, const ObserverTensors& state,
                        const ScaleTensors& out) = 0;

@@ -55,6 +55,14 @@ class DeviceOn : public Device {
     Call<DequantizeFunctor>(out.dtype(), View{codes}, scheme, Options{scales, {}}, View{out});
   }
 
+  void Pack(const Tensor& codes, const Format& format, const Tensor& bytes) override {
+    PackFunctor<Context>()(context_, View{codes}, format, View{bytes});
+  }
+
+  void Unpack(const Tensor& bytes, const Format& format, const Tensor& codes) override {
+    UnpackFunctor<Context>()(context_, View{bytes}, format, View{codes});
+  }
+
   void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
                internal::ObserverMode mode, const ObserverTensors& state,
                const ScaleTensors& out) override {

@@ -66,6 +66,10 @@ double Beside(double value, DType dtype, int direction) {
 }
 
 uint64_t Encode(double value, const Format& format) {
+  if (format.is_code_book()) {
+    const std::vector<float> table = format.values();
+    return std::find(table.begin(), table.end(), value) - table.begin();
+  }
   if (format.is_integer()) {
     return static_cast<int64_t>(value) & ((int64_t{1} << 8 * format.code_size()) - 1);
   }
@@ -140,6 +144,34 @@ double Round(double value, const Format& format, Rounding rounding, const Random
       break;
   }
   return std::copysign(away ? below + spacing : below, value);
+}
+
+double RoundToBook(double value, DType dtype, const Format& format, Rounding rounding,
+                   const Randomness& random, uint64_t index) {
+  const auto fit = [&](double exact) { return Fit(exact, ScaleTypeOf(dtype)); };
+  const std::vector<float> table = format.values();
+  size_t above = 1;
+  while (above + 1 < table.size() && table[above] < value) ++above;
+  const double lower = table[above - 1];
+  const double upper = table[above];
+  const double gap = fit(upper - lower);
+  if (!(value >= fit(lower - gap / 2) && value <= fit(upper + gap / 2))) return value;
+  if (value <= lower || value >= upper) return std::clamp(value, lower, upper);
+  const double middle = fit((lower + upper) / 2);
+  const double larger = std::abs(upper) > std::abs(lower) ? upper : lower;
+  const double smaller = std::abs(upper) < std::abs(lower) ? upper : lower;
+  const double nearer = value > middle ? upper : lower;
+  const double fraction = std::nearbyint(std::ldexp(fit(fit(value - lower) / gap), random.bits));
+  const bool rises = Draw(random.seed, random.offset + index) >> (32 - random.bits) < fraction;
+  // In the order of the modes.
+  const double taken[] = {nearer,
+                          value == middle ? larger : nearer,
+                          value == middle ? smaller : nearer,
+                          smaller,
+                          upper,
+                          lower,
+                          rises ? upper : lower};
+  return taken[static_cast<int>(rounding)];
 }
 
 Values Cast(const Values& x, DType dtype, const Format& format, const CastOptions& options) {

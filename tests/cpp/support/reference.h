@@ -27,11 +27,18 @@ uint32_t Draw(uint64_t seed, uint64_t index);
 double Round(double value, const Format& format, Rounding rounding, const Randomness& random = {},
              uint64_t index = 0);
 
+// What lies over half a gap beyond an end of the table is left as it is.
+double RoundToBook(double value, DType dtype, const Format& format, Rounding rounding,
+                   const Randomness& random, uint64_t index);
+
 Values Cast(const Values& x, DType dtype, const Format& format, const CastOptions& options);
 
 // Paddle's arithmetic.
 double Level(double x, double range, const LevelOptions& options, DType dtype);
 double LevelValue(double level, double range, double max_level, DType dtype);
+
+// Of the finite values.
+double MeanMagnitude(const Values& values, DType dtype);
 
 // Each element's position among the scheme's scales.
 std::vector<int64_t> Groups(const Shape& shape, const Scheme& scheme);

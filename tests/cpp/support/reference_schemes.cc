@@ -13,8 +13,10 @@ struct Extremes {
   // The magnitudes of the finite values on each side of 0.
   double below = 0, above = 0;
   bool finite = true;
+  Values values;
 
   void Add(double value) {
+    values.push_back(value);
     finite = finite && std::isfinite(value);
     if (!std::isfinite(value)) return;
     below = std::max(below, -value);
@@ -28,20 +30,32 @@ class Scaler {
       : scheme_(scheme),
         work_(ScaleTypeOf(dtype)),
         low_(scheme.format.min()),
-        high_(scheme.format.max()) {}
+        high_(scheme.format.max()),
+        top_(scheme.scale_rule == ScaleRule::kFull ? (high_ - low_) / 2
+             : scheme.format.is_code_book() || scheme.scale_rule == ScaleRule::kSigned
+                 ? std::max(high_, -low_)
+                 : high_) {}
 
   double TensorScale(const Extremes& all) const {
-    return std::max(F(std::max(all.below, all.above) / F(high_ * 448)), 0x1p-120);
+    return std::max(F(std::max(all.below, all.above) / F(top_ * 448)), 0x1p-120);
   }
 
   // Of a symmetric scheme. For two levels, the block's own scale.
   double Symmetric(const Extremes& group, double tensor_scale) const {
-    const double a = low_ < 0 ? std::max(group.below, group.above) : group.above;
+    const double a = scheme_.scale_rule == ScaleRule::kMean ? MeanMagnitude(group.values, work_)
+                     : low_ < 0                             ? std::max(group.below, group.above)
+                                                            : group.above;
     if (scheme_.arithmetic == Arithmetic::kPaddle) return a;
     if (scheme_.scale_format == ScaleFormat::kE8m0) return group.finite ? PowerOfTwo(a) : NAN;
-    if (scheme_.scale_format != ScaleFormat::kE4m3) return Narrow(F(a / high_));
+    if (scheme_.scale_rule == ScaleRule::kSigned) {
+      const double side = -low_ > high_ ? group.below - group.above : group.above - group.below;
+      return a == 0 ? 0 : std::copysign(Narrow(F(a / top_)), side);
+    }
+    if (scheme_.scale_format != ScaleFormat::kE4m3) {
+      return a == 0 && scheme_.format.is_code_book() ? 0 : Narrow(F(a / F(top_)));
+    }
     static const Format kE4m3 = Format::Float(4, 3, 7, Specials::kFn);
-    return Round(std::clamp(F(F(a / high_) / tensor_scale), 0x1p-6, 448.0), kE4m3,
+    return Round(std::clamp(F(F(a / top_) / tensor_scale), 0x1p-6, 448.0), kE4m3,
                  Rounding::kNearestEven);
   }
 
@@ -81,7 +95,7 @@ class Scaler {
 
   double PowerOfTwo(double a) const {
     const ScaleRule rule = scheme_.scale_rule.value_or(ScaleRule::kFloor);
-    const double basis = rule == ScaleRule::kRceil ? F(a / high_) : a;
+    const double basis = rule == ScaleRule::kRceil ? F(a / top_) : a;
     if (basis == 0) return 0x1p-127;
     int exponent = std::ilogb(basis);
     const double fraction = std::scalbn(basis, -exponent);
@@ -91,13 +105,15 @@ class Scaler {
                                  : rule != ScaleRule::kFloor && fraction > 1) {
       ++exponent;
     }
-    if (rule != ScaleRule::kRceil) exponent -= std::ilogb(high_);
+    if (rule != ScaleRule::kRceil) exponent -= std::ilogb(top_);
     return std::ldexp(1.0, std::clamp(exponent, -127, 127));
   }
 
   const Scheme& scheme_;
   DType work_;
   double low_, high_;
+  // The magnitude of the level that a group's extreme is scaled to.
+  double top_;
 };
 
 // How many indices along each axis share a scale.
@@ -141,6 +157,24 @@ Values ComputeScales(const Values& x, const std::vector<int64_t>& groups, DType 
 
 }  // namespace
 
+double MeanMagnitude(const Values& values, DType dtype) {
+  double largest = 0;
+  for (const double value : values) {
+    if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
+  }
+  if (largest == 0) return 0;
+  const int unit = std::max(std::ilogb(largest), -1022) - 51;
+  __extension__ __int128 units = 0;
+  double count = 0;
+  for (const double value : values) {
+    if (!std::isfinite(value)) continue;
+    units += std::llrint(std::ldexp(std::abs(value), -unit));
+    ++count;
+  }
+  const double mean = std::ldexp(static_cast<double>(units) / count, unit);
+  return std::min(Fit(mean, ScaleTypeOf(dtype)), largest);
+}
+
 std::vector<int64_t> Groups(const Shape& shape, const Scheme& scheme) {
   const Shape extents = Extents(shape, scheme);
   std::vector<int64_t> groups = {0};
@@ -173,15 +207,18 @@ Quantized Quantize(const Values& x, const Shape& shape, DType dtype, const Schem
   for (size_t i = 0; i < x.size(); ++i) {
     const double s = result.scale[groups[i]];
     const double z = result.zero_point[groups[i]];
-    double scaled = fit(x[i] / s);
+    const double divisor = s == 0 ? 1 : s;
+    double scaled = fit(x[i] / divisor);
     if (paddle) {
       scaled = fit(x[i] * fit(high * fit(1 / (s <= fit(1e-30) ? fit(s + fit(1e-6)) : s))));
     } else if (scheme.arithmetic == Arithmetic::kReciprocal) {
-      scaled = fit(x[i] * fit(1 / s));
+      scaled = fit(x[i] * fit(1 / divisor));
     } else if (!scheme.arithmetic && !block_scales.empty()) {
       scaled = fit(x[i] * fit(fit(1 / result.tensor_scale) / block_scales[groups[i]]));
     }
-    const double rounded = Round(scaled, format, scheme.rounding, random, i);
+    const double rounded = format.is_code_book()
+                               ? RoundToBook(scaled, dtype, format, scheme.rounding, random, i)
+                               : Round(scaled, format, scheme.rounding, random, i);
     double level = std::clamp(rounded, low - z, high - z);
     if (level == 0 && !signed_zero) level = 0;
     const double value = std::clamp(fit(level * s), -Largest(dtype), Largest(dtype));

@@ -85,7 +85,7 @@ ScaleTensors EmptyScales(Device& device, DType dtype, const Shape& shape, const 
   ScaleTensors scales;
   (scheme.arithmetic == Arithmetic::kPaddle ? scales.range : scales.scale) = empty(scale_shape);
   if (!scheme.symmetric) scales.zero_point = empty(scale_shape);
-  if (scheme.scale_format == ScaleFormat::kE4m3) scales.tensor_scale = empty({});
+  if (scheme.has_tensor_scale()) scales.tensor_scale = empty({});
   return scales;
 }
 
