@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(fakequant VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS include/fakequant/version.h version REGEX "^#define FAKEQUANT_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+project(fakequant VERSION ${version} LANGUAGES CXX)
 
 if(SKBUILD)
   set(for_python ON)
@@ -61,8 +64,10 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cc)
 add_library(fakequant SHARED ${kernel_sources} $<TARGET_OBJECTS:fakequant_host>
                              ${FAKEQUANT_ISA_OBJECTS})
 add_library(fakequant::fakequant ALIAS fakequant)
-target_include_directories(fakequant PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                            $<INSTALL_INTERFACE:include>)
+target_include_directories(fakequant PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# One file, with no chain of links, which a wheel cannot hold.
+set_target_properties(fakequant PROPERTIES
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(fakequant PUBLIC cxx_std_17)
 target_link_libraries(fakequant PRIVATE $<BUILD_INTERFACE:fakequant_options> Threads::Threads)
 include(GPU)

@@ -1,16 +1,28 @@
-# The library goes inside the Python package, or else with its headers and a CMake package.
-
-if(SKBUILD)
-  install(TARGETS fakequant LIBRARY DESTINATION fakequant)
-  return()
-endif()
+# The library, its headers and its CMake package: inside the Python package, or else under a prefix.
 
 include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
-set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fakequant)
-install(TARGETS fakequant EXPORT fakequant LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-install(DIRECTORY include/fakequant DESTINATION include)
-install(EXPORT fakequant NAMESPACE fakequant:: FILE fakequantConfig.cmake
-        DESTINATION ${package_dir})
+if(SKBUILD)
+  set(library_dir fakequant)
+  set(include_dir fakequant/include)
+  set(package_dir fakequant/cmake)
+  # A wheel holds no links, so a linker script is what -lfakequant finds.
+  set(name_link NAMELINK_SKIP)
+  set(script ${PROJECT_BINARY_DIR}/linker_script)
+  file(GENERATE OUTPUT ${script} CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:fakequant>)\n")
+else()
+  include(GNUInstallDirs)
+  set(library_dir ${CMAKE_INSTALL_LIBDIR})
+  set(include_dir include)
+  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fakequant)
+endif()
+
+install(TARGETS fakequant EXPORT fakequantTargets LIBRARY DESTINATION ${library_dir} ${name_link}
+        INCLUDES DESTINATION ${include_dir})
+if(SKBUILD)
+  install(FILES ${script} DESTINATION ${library_dir} RENAME libfakequant.so)
+endif()
+install(DIRECTORY include/fakequant DESTINATION ${include_dir})
+install(EXPORT fakequantTargets NAMESPACE fakequant:: DESTINATION ${package_dir})
 write_basic_package_version_file(fakequantConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES ${PROJECT_BINARY_DIR}/fakequantConfigVersion.cmake DESTINATION ${package_dir})
+install(FILES cmake/fakequantConfig.cmake ${PROJECT_BINARY_DIR}/fakequantConfigVersion.cmake
+              ops/paddle/Paddle.cmake ops/paddle/find_paddle.py DESTINATION ${package_dir})

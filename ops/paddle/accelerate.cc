@@ -18,6 +18,7 @@
 
 #include "core/huge_pages.h"
 #include "core/text.h"
+#include "fakequant/paddle.h"
 #include "kernels/paddle_operators.h"
 #include "paddle/phi/core/kernel_registry.h"
 #include "paddle/phi/kernels/fake_dequantize_kernel.h"
@@ -223,22 +224,16 @@ void GraphLinear(const Host& host, const DenseTensor& x, const OptionalTensor& s
 // A static program keeps copies of its kernels, so ours can be called after they left the table.
 std::atomic<bool> accelerated{false};
 
-// Any exception but Paddle's own would end the process.
 void RethrowUnlessRefused() {
-  namespace errors = common::errors;
   try {
-    throw;
-  } catch (const common::enforce::EnforceNotMet&) {
     throw;
   } catch (const std::invalid_argument&) {
     // Nothing has been written, and Paddle may accept what we refuse, such as 24 bits.
     return;
   } catch (const Missing& error) {
-    PADDLE_THROW(errors::InvalidArgument("%s must be a tensor, got None", error.what()));
-  } catch (const std::bad_alloc& error) {
-    PADDLE_THROW(errors::ResourceExhausted("%s", error.what()));
-  } catch (const std::exception& error) {
-    PADDLE_THROW(errors::Unavailable("%s", error.what()));
+    PADDLE_THROW(common::errors::InvalidArgument("%s must be a tensor, got None", error.what()));
+  } catch (...) {
+    pd::RethrowAsPaddle();
   }
 }
 

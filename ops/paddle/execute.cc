@@ -9,10 +9,6 @@
 #include "core/float_environment.h"
 #include "core/text.h"
 #include "ops/paddle/device.h"
-#include "paddle/phi/api/include/api.h"
-#include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/dense_tensor.h"
-#include "paddle/phi/core/kernel_factory.h"
 
 namespace fakequant::plugin {
 namespace {
@@ -39,37 +35,8 @@ DType FromPaddle(DataType dtype) {
 }
 
 Buffer BufferOf(const Tensor& tensor) {
-  void* data = tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
-  return {data, FromPaddle(tensor.dtype()), tensor.shape()};
-}
-
-// The predictor runs convolutions and much else on oneDNN, whose results are in an order of its
-// own. It reorders them for Paddle's operators with this kernel, but not for custom ones.
-Tensor FromOneDNN(const Tensor& tensor) {
-  const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(
-      "onednn_to_paddle_layout", {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype()});
-  if (!kernel.IsValid()) Fail<std::runtime_error>("this Paddle cannot reorder oneDNN's tensors");
-  using phi::DenseTensor;
-  using Function = void (*)(const phi::DeviceContext&, const DenseTensor&, int, DenseTensor*);
-  const auto plain = std::make_shared<DenseTensor>();
-  kernel.GetVariadicKernelFn<Function>()(
-      *paddle::experimental::DeviceContextPool::Instance().Get(phi::CPUPlace()),
-      static_cast<const DenseTensor&>(*tensor.impl()), static_cast<int>(phi::DataLayout::ANY),
-      plain.get());
-  // The kernel may have moved the channels' axis, and leaves the strides to its caller.
-  plain->set_strides(phi::DenseTensorMeta::calc_strides(plain->dims()));
-  return Tensor(plain);
-}
-
-// The same values at `place`, dense and row-major.
-Tensor Fetched(Tensor tensor, const phi::Place& place) {
-  if (!tensor.defined() || tensor.numel() == 0) return tensor;
-  if (tensor.layout() == phi::DataLayout::ONEDNN) tensor = FromOneDNN(tensor);
-  if (!tensor.is_contiguous()) {
-    const auto current = MakeCurrent(tensor.place());
-    tensor = tensor.contiguous();
-  }
-  return tensor.place() == place ? tensor : tensor.copy_to(place, /*blocking=*/true);
+  TensorView<void> view = pd::View<void>(tensor);
+  return {view.data, FromPaddle(tensor.dtype()), std::move(view.shape)};
 }
 
 // An update would be lost in a copy, so an operator that has state runs where that is.
@@ -80,7 +47,7 @@ phi::Place ChoosePlace(const Operator& op, const std::vector<Tensor>& inputs) {
   for (size_t i = op.updated_inputs; i > 0; --i) {
     if (inputs[i].has_allocation()) return inputs[i].place();
   }
-  return inputs[0].has_allocation() ? PlaceToRun(inputs[0]) : phi::CPUPlace();
+  return pd::PlaceToRun(inputs[0]);
 }
 
 class PaddleInvocation final : public Invocation {
@@ -94,7 +61,7 @@ class PaddleInvocation final : public Invocation {
         device_(DeviceAt(place_)) {
     inputs_.reserve(op.inputs.size());
     for (size_t i = 0; i < op.inputs.size(); ++i) {
-      inputs_.push_back(Fetched(inputs[i], place_));
+      inputs_.push_back(pd::Fetch(inputs[i], place_));
       if (i > 0 && i <= op.updated_inputs && inputs_[i].impl() != inputs[i].impl() &&
           inputs_[i].data() != inputs[i].data()) {
         Fail(op.inputs[i], " is updated in place, so it must be contiguous and on ", place_);
@@ -136,7 +103,7 @@ class PaddleInvocation final : public Invocation {
 
   std::vector<double> Read(size_t index) const override {
     if (!Has(index) || inputs_[index].numel() == 0) return {};
-    const Tensor host = Fetched(inputs_[index], phi::CPUPlace());
+    const Tensor host = pd::Fetch(inputs_[index], phi::CPUPlace());
     const auto values = [&](const auto* data) {
       return std::vector<double>(data, data + host.numel());
     };
@@ -184,20 +151,6 @@ void ThrowWithDTypeName(std::string_view message, const Operator& op,
 }
 
 }  // namespace
-
-void CheckReadable(std::string_view name, const Tensor& tensor) {
-  if (tensor.defined() && !tensor.is_dense_tensor()) {
-    Fail<InvalidType>(name, " must be a dense tensor, got a ",
-                      tensor.is_dist_tensor()
-                          ? "distributed one; pass paddle.distributed.unshard_dtensor of it"
-                          : "sparse one; call to_dense() first");
-  }
-  if (!tensor.defined() || (tensor.numel() != 0 && !tensor.initialized())) {
-    Fail(name,
-         " holds no data: it has been freed, or was made under LazyGuard and still needs "
-         "initialize()");
-  }
-}
 
 DataType PaddleDType(OutputKind kind, DataType input, const Options& options) {
   const DType dtype = OutputDType(kind, FromPaddle(input), options);

@@ -1,16 +1,12 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "ops/paddle/operator.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fakequant::plugin {
-
-// Throws for a tensor that is sparse, distributed, freed or lazy.
-void CheckReadable(std::string_view name, const paddle::Tensor& tensor);
 
 // OutputDType, in Paddle's terms.
 phi::DataType PaddleDType(OutputKind kind, phi::DataType input, const Options& options);

@@ -2,21 +2,17 @@
 
 #include <array>
 #include <exception>
-#include <new>
 #include <stdexcept>
 #include <utility>
 
+#include "fakequant/paddle.h"
 #include "ops/paddle/execute.h"
 #include "ops/paddle/operator.h"
-#include "paddle/common/enforce.h"
-#include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace fakequant::plugin {
 namespace {
 
-// Any exception but Paddle's own would end the process.
 void Run(const Operator& op, paddle::CustomOpKernelContext* context) {
-  namespace errors = common::errors;
   try {
     if (op.body == nullptr) {
       throw std::runtime_error("fakequant's Paddle operators have no second derivative");
@@ -24,16 +20,8 @@ void Run(const Operator& op, paddle::CustomOpKernelContext* context) {
     std::string options = context->AttrAt<std::string>(0);
     if (op.has_is_test && context->AttrAt<bool>(1)) options.insert(0, "is_test=True;");
     context->ValidateAndAssignOutputs(Execute(op, *context->AllMutableInput(), options));
-  } catch (const common::enforce::EnforceNotMet&) {
-    throw;
-  } catch (const InvalidType& error) {
-    PADDLE_THROW(errors::InvalidType("%s", error.what()));
-  } catch (const std::invalid_argument& error) {
-    PADDLE_THROW(errors::InvalidArgument("%s", error.what()));
-  } catch (const std::bad_alloc& error) {
-    PADDLE_THROW(errors::ResourceExhausted("%s", error.what()));
-  } catch (const std::exception& error) {
-    PADDLE_THROW(errors::Unavailable("%s", error.what()));
+  } catch (...) {
+    pd::RethrowAsPaddle();
   }
 }
 

@@ -5,10 +5,10 @@ from importlib.metadata import version as _version
 from ._analysis.result import Analysis
 from ._analysis.tensors import analyze
 from ._calibrator import Calibrated, Calibrator
-from ._formats import FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
+from ._formats import CodeBook, FloatFormat, FormatInfo, IntFormat, finfo, solve_uniform
 from ._io.packed import load_packed, save_packed
 from ._scheme import Scheme
-from ._settings import backend_info, get_num_threads, set_num_threads
+from ._settings import backend_info, get_cmake_dir, get_include, get_num_threads, set_num_threads
 from ._tensors.functional import (
     Quantized,
     cast,
@@ -25,6 +25,7 @@ __all__ = [
     "Analysis",
     "Calibrated",
     "Calibrator",
+    "CodeBook",
     "FloatFormat",
     "FormatInfo",
     "IntFormat",
@@ -37,6 +38,8 @@ __all__ = [
     "dequantize",
     "fake_quantize",
     "finfo",
+    "get_cmake_dir",
+    "get_include",
     "get_num_threads",
     "load_packed",
     "quantize",

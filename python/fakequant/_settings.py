@@ -1,5 +1,6 @@
-"""The process's threads and backends."""
+"""The process's threads and backends, and where the C++ library is installed."""
 
+from pathlib import Path
 from typing import Any
 
 from . import _checks, _core
@@ -28,3 +29,17 @@ def backend_info() -> dict[str, Any]:
         "num_threads": _core.get_num_threads(),
         **{name: {"built": built, "devices": count} for name, (built, count) in gpus.items()},
     }
+
+
+def get_include() -> str:
+    """The folder of the C++ headers, for `#include <fakequant/fakequant.h>`.
+
+    The library is in the folder above it.
+    """
+    # An editable install leaves this file in the checkout, and installs only what is built.
+    return str(Path(_core.__file__).with_name("include"))
+
+
+def get_cmake_dir() -> str:
+    """The folder of the CMake package, to pass as `-Dfakequant_DIR`."""
+    return str(Path(_core.__file__).with_name("cmake"))
