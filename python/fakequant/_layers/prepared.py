@@ -51,11 +51,24 @@ class Prepared(Derived):
     """A layer that has quantizers."""
 
     _anchors: tuple[Anchor, ...]
+    # The name and the slot of each weight, and the sublayers whose weights it reads uncalled.
+    _weights: tuple[tuple[str, str], ...]
+    _read: tuple[str, ...]
     _replica: Any
 
     def _float_weight(self, name: str) -> Tensor:
         """What the quantizer of that weight is given."""
         return getattr(self, name)
+
+    def _with_rounded_weights(self) -> Any:
+        rounded = {}
+        for name, slot in self._weights:
+            quantizer, weight = getattr(self, slot), self._float_weight(name)
+            rounded[name] = weight if quantizer is None else quantizer(weight)
+        for name in self._read:
+            child = getattr(self, name)
+            rounded[name] = child._with_rounded_weights() if isinstance(child, Prepared) else child
+        return self._replica(self, rounded) if rounded else self
 
 
 class _Replica:
@@ -80,15 +93,16 @@ class _Replica:
 
 def _rounding_forward(plain: Any, anchors: tuple[Anchor, ...], run: Run | None) -> Run:
     signature = inspect.signature(plain.forward)
-    names = [*signature.parameters, *[""] * 256][1:]
+    keywords = {index: {name} for index, name in enumerate([*signature.parameters][1:])}
     # Paddle's layers take their first argument under either of two names.
+    keywords[0] = {*keywords.get(0, ()), "input", "x"}
     inputs = tuple(
-        (each.slot, each.position, {names[each.position], *[["input", "x"], []][each.position > 0]})
+        (each.slot, each.position, keywords.get(each.position, set()))
         for each in anchors
         if each.position is not None
     )
-    weights = tuple((each.slot, each.name) for each in anchors if each.role == "weight")
-    gradients = tuple(each.slot for each in anchors if each.role == "gradient")
+    # Any other gradient is for `run` to round.
+    gradients = tuple(each.slot for each in anchors if each.role == each.name == "gradient")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Prepared):
@@ -101,12 +115,7 @@ def _rounding_forward(plain: Any, anchors: tuple[Anchor, ...], run: Run | None) 
                 given[position] = _rounded(quantizer, given[position])
             elif quantizer is not None:
                 kwargs = _rounded_keywords(quantizer, kwargs, keywords)
-        rounded = {}
-        for slot, name in weights:
-            quantizer, weight = getattr(self, slot), self._float_weight(name)
-            rounded[name] = weight if quantizer is None else quantizer(weight)
-        layer = self._replica(self, rounded) if weights else self
-        y = (run or self._plain.forward)(layer, *given, **kwargs)
+        y = (run or self._plain.forward)(self._with_rounded_weights(), *given, **kwargs)
         for slot in gradients:
             y = _rounded_first(getattr(self, slot), y)
         return y
@@ -138,8 +147,10 @@ def prepared_class(
     run: Run | None = None,
 ) -> type:
     members: dict[str, Any] = {"_plain": plain, "_recipe": (plain, mixins, anchors, run)}
-    weights = [each.name for each in anchors if each.role == "weight"]
     if Prepared in mixins:
+        weights = {each.name: each.slot for each in anchors if each.role == "weight"}
+        read = tuple(each.name for each in anchors if each.role == "sublayer")
+        members.update(_weights=tuple(weights.items()), _read=read)
         members.update(_anchors=anchors, forward=_rounding_forward(plain, anchors, run))
         # Hides any property of a weight's name.
         members["_replica"] = type(plain.__name__, (_Replica, plain), dict.fromkeys(weights))

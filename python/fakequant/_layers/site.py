@@ -13,7 +13,7 @@ _WEIGHT_AXES = ("out", "in", "expert")
 class Site:
     """A tensor of a layer, as a rule names it: see `register_rule`."""
 
-    # "weight", "input", "output" or "gradient".
+    # "weight", "input", "output" or "gradient". A "sublayer" is one whose weight the layer reads.
     role: str = "input"
     # Of a weight, its attribute. The quantizer is the sublayer `{name}_quantizer`.
     name: str = "input"
@@ -27,6 +27,8 @@ class Site:
     transposed_groups: int | None = None
     # What `prepare`'s `include` must hold, for a site that is not rounded by default.
     include: str | None = None
+    # An earlier site of the same tensor. If that has the same scheme, this one is not needed.
+    unless: str | None = None
 
     @classmethod
     def weight(cls, name: str, axes: Sequence[str | None], **options: Any) -> "Site":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from .._layers.experts import PerExpert
 from .._layers.quantizer import Quantizer
 from .._layers.settings import Plan, Settings
 from .._layers.site import Site
@@ -18,6 +19,7 @@ class Builder:
         self._framework, self._layers = framework, layers
         self._plans: dict[tuple[Any, ...], tuple[Settings, Plan]] = {}
         self._devices: dict[str, Any] = {}
+        self._first: dict[tuple[Any, ...], Quantizer] = {}
 
     def _device(self, name: str) -> Any:
         """That of the nearest layer that has a parameter."""
@@ -37,9 +39,17 @@ class Builder:
         return self._plans[key][1]
 
     def _one(self, name: str, site: Site, settings: Settings, shape: list[int] | None) -> Quantizer:
-        layer = self._layers[name]
-        plan = self.plan(site, settings, type(layer).__name__)
+        plan = self.plan(site, settings, type(self._layers[name]).__name__)
+        device = None if plan.observer == "dynamic" else self._device(name)
+        # A framework takes several times as long to construct a layer as we take to copy one.
+        key = id(plan), str(device), site.channels, *(shape or ())
+        if (
+            key in self._first
+            and (twin := self._framework.blank_copy(self._first[key])) is not None
+        ):
+            return twin
         quantizer: Quantizer = self._framework.quantizer_type._planned_as(settings, plan)
+        self._first[key] = quantizer
         if shape is None:
             quantizer._fit_channels(site)
         else:
@@ -49,7 +59,7 @@ class Builder:
             # Refuses an axis or a tile that the weight lacks, now and not in the first step.
             as_scheme(plan.scheme)._native.scale_shape(shape)
             quantizer._fit(shape)
-        if quantizer._observer != "dynamic" and (device := self._device(name)) is not None:
+        if device is not None:
             self._framework.move(quantizer, device)
         return quantizer
 
@@ -71,7 +81,7 @@ class Builder:
             built = self._build(name, site, settings)
         except ValueError as error:
             raise ValueError(f"cannot prepare {name or 'the model'}: {error}") from None
-        if not self._layers[name].training:
-            for _, each in self._framework.named_layers(built):
-                each.training = False
+        training = self._layers[name].training
+        for each in [built, *built] if isinstance(built, PerExpert) else [built]:
+            vars(each)["training"] = training
         return built

@@ -66,7 +66,13 @@ class Framework(Protocol):
         """Whether it is a wrapper that averages gradients over ranks."""
 
     def onload(self, named: Named) -> None:
-        """Brings back the state of quantizers that were offloaded with the weights."""
+        """Brings back the state of offloaded quantizers, and puts a sharded model at rest."""
+
+    def shard_groups(self, model: Any) -> list[Any]:
+        """The process groups that together span the ranks of a sharded model."""
+
+    def watch_ranks(self, model: Any) -> None:
+        """Has its ranks pool what they observe, if it is sharded. `open_shortcuts` undoes it."""
 
     def resident(self, layer: Any) -> AbstractContextManager[Any]:
         """Within it, the layer has the whole of the tensors that it has offloaded or sharded."""
@@ -76,6 +82,11 @@ class Framework(Protocol):
 
     def device(self, around: list[Any]) -> Any:
         """Where the first layer runs, which lies in the others. None if it has no weight."""
+
+    def blank_copy(self, quantizer: Any) -> Quantizer | None:
+        """Of one that is new. None if only its constructor can make another."""
+
+    def add(self, layer: Any, name: str, sublayer: Any) -> None: ...
 
     def move(self, quantizer: Any, device: Any) -> None: ...
 

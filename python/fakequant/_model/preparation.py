@@ -9,7 +9,7 @@ from .._layers.prepared import OUTPUT_SLOT, Anchor, Prepared
 from .._layers.settings import Settings
 from .._layers.sharing import Peer
 from .._layers.site import Site
-from . import sharing
+from . import embeddings, sharing
 from .building import Builder
 from .framework import Framework
 from .options import EXTRAS, Options, overridden
@@ -51,26 +51,28 @@ class Preparation:
         found = self.found.get(id(layer))
         return found if isinstance(found, Coverage) else Coverage(())
 
-    def _cover_tied(self) -> None:
-        """A layer of no known kind that holds an embedding's weight is its head."""
-        layers = self._finder.layers.values()
-        sites = {
-            id(getattr(layer, site.name)): site
-            for layer in layers
-            for site in self.coverage(layer).sites
-            if site.include == "embedding"
-        }
+    def _cover_holders(self) -> None:
+        found = embeddings.embeddings(self._named, self.found)
+        sites = {id(getattr(layer, site.name)): site for _, layer, site in found}
         self._embeddings = set(sites)
-        for layer in layers:
-            if id(layer) not in self.found and self._framework.is_callable(layer):
-                own = self._framework.own_parameters(layer).items()
-                if tied := [replace(sites[id(p)], name=key) for key, p in own if id(p) in sites]:
-                    self.found[id(layer)] = Coverage(tied)
+        self.found |= embeddings.holders(self._framework, self._named, self.found, sites)
+
+    def _cover_readers(self, left: set[int]) -> None:
+        found = embeddings.embeddings(self._named, self.found)
+        names = [name for name, layer, _ in found if id(layer) in self.built]
+        for name, steps in embeddings.readers(self._named, names).items():
+            layer = self._finder.layers[name]
+            if id(layer) not in left and id(layer) not in self._old:
+                coverage = self.coverage(layer)
+                sites = [*coverage.sites, *(Site("sublayer", each) for each in sorted(steps))]
+                self.found[id(layer)] = coverage._replace(sites=sites)
+                self.built.setdefault(id(layer), (name, layer, {}))
 
     def add_layers(self, overrides: object, exclude: object) -> None:
         finder = self._finder
-        if self._defaults.values["embedding"] is not None:
-            self._cover_tied()
+        has_embeddings = self._defaults.values["embedding"] is not None
+        if has_embeddings:
+            self._cover_holders()
         hits = [
             hit for each in patterns("exclude", exclude) for hit in finder.matches("exclude", each)
         ]
@@ -89,9 +91,19 @@ class Preparation:
             is_needed = any(id(each) in self.built for each in self.coverage(layer).serves)
             if is_needed and key not in self._old:
                 self.built.setdefault(key, (self._names[key], layer, {}))
+            for inner in self.coverage(layer).brings if key in self.built else ():
+                if self.coverage(inner).run and id(inner) not in self._old:
+                    self.built.setdefault(id(inner), (self._names[id(inner)], inner, {}))
+        if has_embeddings:
+            self._cover_readers(left)
 
     def _add_layer(self, name: str, layer: Any, options: Options) -> None:
         chosen = [(site, options.settings(site)) for site in self.coverage(layer).sites]
+        schemes = {site.name: each.scheme for site, each in chosen if each}
+        chosen = [
+            (site, None if each and schemes.get(site.unless or "") == each.scheme else each)
+            for site, each in chosen
+        ]
         self._extras.update(site.include for site, settings in chosen if settings)
         if id(layer) in self._old:
             for site, settings in chosen:
@@ -102,6 +114,11 @@ class Preparation:
                     raise _prepared_already(name)
         elif own := {s.name: self._builder.build(name, s, each) for s, each in chosen if each}:
             self.built[id(layer)] = name, layer, own
+            try:
+                if check := self.coverage(layer).check:
+                    check(own)
+            except ValueError as error:
+                raise ValueError(f"cannot prepare {name or 'the model'}: {error}") from None
 
     def add_outputs(self, outputs: object) -> None:
         framework, finder, defaults = self._framework, self._finder, self._defaults

@@ -2,7 +2,8 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from .. import _checks
@@ -31,6 +32,18 @@ def _may_go_around(kind: type) -> bool:
     return not is_ours
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python would look for garbage among the new layers again and again, for half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Models(Generic[_Layer]):
     """The public functions on models, for one framework."""
 
@@ -51,10 +64,16 @@ class Models(Generic[_Layer]):
 
     def has_replicas(self, named: Named) -> bool:
         """Whether a data-parallel wrapper holds any of the layers, though we are not shown it."""
+
+        def is_wrapped() -> bool:
+            wrappers = filter(self.framework.has_replicas, alive(self._layer_type))
+            wrapped = {id(layer) for each in wrappers for _, layer in self.named_layers(each)}
+            return any(id(layer) in wrapped for _, layer in named)
+
+        if not is_wrapped():
+            return False
         gc.collect()  # The user may have let go of the wrapper.
-        wrappers = filter(self.framework.has_replicas, alive(self._layer_type))
-        wrapped = {id(layer) for each in wrappers for _, layer in self.named_layers(each)}
-        return any(id(layer) in wrapped for _, layer in named)
+        return is_wrapped()
 
     def register_rule(self, kind: type, rule: Callable[[Any], Sequence[Site]]) -> None:
         """Has `prepare` cover layers of this class and its subclasses, in place of any other rule.
@@ -117,12 +136,13 @@ class Models(Generic[_Layer]):
             "window_size": window_size,
             "estimator": estimator,
         }
-        preparation = Preparation(self.framework, self.rules, named, Options(options | extras))
-        preparation.add_layers({} if overrides is None else overrides, exclude)
-        preparation.add_outputs(outputs)
-        preparation.check(sorted(asked))
-        preparation.add_groups(share)
-        self._attach(model, named, preparation)
+        with _without_collection():
+            preparation = Preparation(self.framework, self.rules, named, Options(options | extras))
+            preparation.add_layers({} if overrides is None else overrides, exclude)
+            preparation.add_outputs(outputs)
+            preparation.check(sorted(asked))
+            preparation.add_groups(share)
+            self._attach(model, named, preparation)
         return model
 
     def _attach(self, model: Any, named: Named, preparation: Preparation) -> None:
@@ -138,6 +158,7 @@ class Models(Generic[_Layer]):
             if key in preparation.built:
                 coverage = preparation.coverage(layer)
                 mixins, rest = (Prepared, *mixins), [coverage.anchors, coverage.run]
+                mixins += coverage.mixins
             if mixins:
                 classes.append((layer, prepared_class(plain, mixins, *rest)))
         new = preparation.quantizers()
@@ -156,12 +177,16 @@ class Models(Generic[_Layer]):
             framework.attach_output(layer, quantizer)
         for _, layer, own in preparation.built.values():
             for anchor in preparation.coverage(layer).anchors:
-                setattr(layer, anchor.slot, own.get(anchor.name))
+                if anchor.name in own:
+                    framework.add(layer, anchor.slot, own[anchor.name])
+                else:
+                    vars(layer)[anchor.slot] = None
         may_go_around = any(_may_go_around(type(layer)) for _, layer in named)
         for layer, derived in classes:
             framework.set_class(layer, derived)
         framework.open_shortcuts(named)
         framework.close_shortcuts(named)
+        framework.watch_ranks(framework.unwrapped(model))
         if may_go_around:
             framework.watch_first_run(framework.unwrapped(model))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.proto import framework_pb2
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizer,
+    DygraphShardingOptimizerV2,
+)
 from paddle.jit.dy2static.program_translator import ProgramCache
 from paddle.jit.marker import not_to_static
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
@@ -98,8 +103,10 @@ def drop_graphs(is_stale: Callable[[Any], bool] | None) -> None:
 
 
 @not_to_static
-def quantize_linear(x: Tensor, scale: Tensor, attributes: dict[str, int]) -> Any:
+def quantize_linear(x: Tensor, scale: Tensor, *limits: int) -> Any:
     """The operator has no public function. Its zero point and its state are not read."""
+    names = "quant_axis", "bit_length", "qmin", "qmax", "round_type"
+    attributes = dict(zip(names, (-1, *limits), strict=True))
     zero = scale * 0  # zeros_like prints warnings while a graph is built.
     if paddle.in_dynamic_mode():
         pairs = [item for pair in attributes.items() for item in pair]
@@ -141,12 +148,28 @@ def skips_step(optimizer: Any) -> bool:
     return bool(optimizer._get_auxiliary_var("found_inf"))
 
 
+# These keep all the parameters, and leave the optimizer inside them this rank's share.
+SHARDING_OPTIMIZERS = DygraphShardingOptimizer, DygraphShardingOptimizerV2
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """From this one inwards. Fleet's optimizers, and LookAhead, wrap another."""
+    inner = vars(optimizer).get("_inner_opt", vars(optimizer).get("inner_optimizer"))
+    return [optimizer] if inner is None else [optimizer, *inner_optimizers(inner)]
+
+
 def parameter_lists(optimizer: Any) -> list[list[Tensor]]:
     """The very lists that a step goes through, one for each group."""
-    # Fleet's optimizers, and LookAhead, wrap the one that holds the parameters.
-    optimizer = getattr(optimizer, "_inner_opt", optimizer)
-    groups = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_param_groups", None) or []
+    chain = inner_optimizers(optimizer)
+    if sharding := [each for each in chain if isinstance(each, SHARDING_OPTIMIZERS)]:
+        own = vars(sharding[0])
+        return [own.get("_origin_parameter_list") or own.get("_parameter_list", [])]
+    groups = getattr(chain[-1], "_param_groups", None) or []
     return [each["params"] for each in groups] if groups and type(groups[0]) is dict else [groups]
+
+
+# What steps an optimizer. Fleet's sharding calls only the last, on the one that it has wrapped.
+STEP_METHODS = "step", "minimize", "_apply_optimize"
 
 
 def needs_own_weight(embedding: Any) -> bool:
@@ -156,6 +179,65 @@ def needs_own_weight(embedding: Any) -> bool:
 
 def list_recurrent_weights(layer: Any) -> None:
     """The fused operator of an LSTM or GRU reads a list: all weights, and then all biases."""
-    names = list(layer._parameters)
-    names = [name for name in names if "weight" in name] + [name for name in names if "bias" in name]
+    names = sorted(layer._parameters, key=lambda name: "bias" in name)
     vars(layer)["_all_weights"] = [getattr(layer, name) for name in names]
+
+
+def own_parameters(layer: Any) -> dict[str, Any]:
+    """Faster than `named_parameters`, for a look at every layer."""
+    return layer._parameters  # type: ignore[no-any-return]
+
+
+def hybrid_ranks(fleet: Any) -> Any:
+    """Its hybrid communicate group, or None. The public function fails before `fleet.init`."""
+    return getattr(fleet, "_hcg", None)
+
+
+_CONTAINERS = frozenset([dict, OrderedDict, set])
+
+
+def unused_copy(layer: Any) -> Any:
+    """Of a layer that has only buffers, and has never run. Ten times as fast as deepcopy."""
+    twin = object.__new__(type(layer))
+    own = vars(twin)
+    own.update(vars(layer))
+    own.update({k: v.copy() if v else type(v)() for k, v in own.items() if type(v) in _CONTAINERS})
+    own["_buffers"].update({key: each.clone() for key, each in own["_buffers"].items()})
+    return twin
+
+
+def transient_buffers(layer: Any) -> set[str]:
+    """Those that a checkpoint leaves out."""
+    return set(layer._non_persistable_buffer_names_set)
+
+
+def loose_attributes(layer: Any) -> list[Any]:
+    """All but the lists in which Paddle itself keeps the layer's tensors."""
+    lists = "_parameters", "_buffers", "_all_weights", "_flat_weight"
+    return [value for key, value in vars(layer).items() if key not in lists]
+
+
+def has_values(tensor: Any) -> bool:
+    """A parameter from LazyGuard has none."""
+    return bool(tensor._is_initialized())
+
+
+def drop_values(tensor: Any) -> None:
+    tensor._clear_data()
+
+
+def pop_weight_hook(layer: Any, name: str) -> Any:
+    """That of weight_norm or spectral_norm, or None. The latter has no function to remove it."""
+    hooks = layer._forward_pre_hooks
+    found = (key for key, each in hooks.items() if hasattr(each, "compute_weight"))
+    return hooks.pop(next((key for key in found if hooks[key].name == name), None), None)
+
+
+def attention_operands(layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Any) -> Any:
+    """Of a MultiHeadAttention: q, k and v by heads, and then the new cache if it was given one."""
+    return layer._prepare_qkv(query, key, value, cache)
+
+
+def additive_mask(mask: Tensor, dtype: Any) -> Tensor:
+    """As MultiHeadAttention reads a mask of any dtype."""
+    return paddle.nn.layer.transformer._convert_attention_mask(mask, dtype)

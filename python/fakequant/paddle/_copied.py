@@ -10,8 +10,8 @@ from typing import Any
 from paddle import nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 
-from .._export.readers import weights_read
 from .._model.patterns import Named
+from .._model.readers import weights_read
 
 
 def all_layers(model: nn.Layer | None) -> Named:

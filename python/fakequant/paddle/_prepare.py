@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
+from paddle.distributed.fleet.meta_parallel import ShardingParallel
 from paddle.incubate.nn import FusedLinear
 from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.jit.marker import force_dynamic
@@ -28,13 +29,14 @@ from .._layers.site import Geometry
 from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
+from . import _compat, _fleet
 from ._graphs import outdate_layers
 from ._layers import FakeQuantize
 from ._stock import Dequantize, QuantizeDequantize
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_PARALLEL = (ColumnParallelLinear, RowParallelLinear)
-_LINEAR = (nn.Linear, paddle.compat.nn.Linear, FusedLinear, *_PARALLEL)
+_LINEAR = (nn.Linear, paddle.compat.nn.Linear, FusedLinear, ColumnParallelLinear, RowParallelLinear)
+_REPLICATED = (paddle.DataParallel, ShardingParallel)
 STOCK = (*_LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
 _PADDLES_QUANTERS = (
     BaseQuanter,
@@ -48,13 +50,11 @@ _PADDLES_QUANTERS = (
 class QuantizedOutput(nn.Layer):
     """Holds the quantizer that a hook calls."""
 
-    def __init__(self, quantizer: Any) -> None:
-        super().__init__()
-        self.quantizer = quantizer
-        self.training = quantizer.training
-
     def forward(self, x: Tensor) -> Tensor:
         return x
+
+
+_HOLDER = QuantizedOutput()
 
 
 class Experts(PerExpert, nn.LayerList):
@@ -122,8 +122,7 @@ class _Paddle:
     def obstacle(self, layer: Any) -> str | None:
         if getattr(layer, "skip_quant", False) is True:
             return "it has skip_quant=True"
-        if isinstance(layer, _PARALLEL) and layer.is_mp:
-            return "it is split across ranks, whose parts would get different scales"
+        _fleet.check_not_split(layer)
         if isinstance(layer, PirTranslatedLayer):
             return "it is a loaded static program; prepare the model that it was made from"
         if isinstance(layer, ConvertibleQuantedLayer):
@@ -171,13 +170,19 @@ class _Paddle:
         outdate_layers(named)
 
     def has_replicas(self, layer: nn.Layer) -> bool:
-        return isinstance(layer, paddle.DataParallel)
+        return isinstance(layer, _REPLICATED)
 
     def onload(self, named: Named) -> None:
         """Nothing offloads Paddle's layers."""
 
     def resident(self, layer: nn.Layer) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def shard_groups(self, model: nn.Layer) -> list[Any]:
+        return _fleet.groups() if isinstance(model, ShardingParallel) else []
+
+    def watch_ranks(self, model: nn.Layer) -> None:
+        _fleet.watch(model)
 
     def watch_first_run(self, model: nn.Layer) -> None:
         model.register_forward_post_hook(_note_first_run)
@@ -188,12 +193,22 @@ class _Paddle:
         is_placed = isinstance(parameter, EagerParamBase) and parameter._is_initialized()
         return parameter.place if parameter is not None and is_placed else None
 
+    def blank_copy(self, quantizer: Any) -> Any:
+        is_plain = quantizer._observer != "learned" and paddle.in_dynamic_mode()
+        return _compat.unused_copy(quantizer) if is_plain else None
+
+    def add(self, layer: nn.Layer, name: str, sublayer: Any) -> None:
+        layer.add_sublayer(name, sublayer)
+
     def move(self, quantizer: Any, device: Any) -> None:
         if quantizer.count.place != device:
             quantizer.to(device)
 
     def attach_output(self, layer: nn.Layer, quantizer: Quantizer) -> None:
-        setattr(layer, OUTPUT_SLOT, QuantizedOutput(quantizer))
+        holder = _compat.unused_copy(_HOLDER)
+        holder.add_sublayer("quantizer", quantizer)
+        vars(holder)["training"] = quantizer.training
+        layer.add_sublayer(OUTPUT_SLOT, holder)
         layer.register_forward_post_hook(quantize_output)
 
     def detach_output(self, layer: nn.Layer) -> None:
@@ -206,9 +221,10 @@ class _Paddle:
     def open_shortcuts(self, named: Named) -> None:
         for _, layer in named:
             _remove_hook(layer, _note_first_run)
+            _remove_hook(layer, _fleet.after_call)
 
     def unwrapped(self, model: Any) -> Any:
-        return model._layers if isinstance(model, paddle.DataParallel) else model
+        return model._layers if isinstance(model, _REPLICATED) else model
 
     def is_grad_enabled(self) -> bool:
         return paddle.is_grad_enabled()

@@ -1,7 +1,10 @@
 """Every name that we use and PyTorch does not promise. Check each on an upgrade."""
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import torch
 
 _HANDLES_SCALING = "_step_supports_amp_scaling"
 
@@ -61,3 +64,82 @@ def list_recurrent_weights(layer: Any) -> None:
     """Its forward reads them from a list, which this renews without a look at the old one."""
     weights = [getattr(layer, name) for name in layer._flat_weights_names]
     vars(layer).update(_flat_weights=weights, _flat_weight_refs=[None] * len(weights))
+
+
+def is_managed(layer: Any) -> bool:
+    """Whether `fully_shard` was given the module, or one around it."""
+    return bool(getattr(layer, "_is_fsdp_managed_module", False))
+
+
+def meshes(unit: Any) -> list[Any]:
+    """Of an FSDPModule. Its parameters do not tell while they are gathered."""
+    return [group.mesh_info.mesh for group in unit._get_fsdp_state()._fsdp_param_groups]
+
+
+def own_parameters(layer: Any) -> dict[str, Any]:
+    """The module's very dict. A change to it is one that no hook and no `__setattr__` hears of."""
+    return layer._parameters  # type: ignore[no-any-return]
+
+
+_CONTAINERS = frozenset([dict, OrderedDict, set])
+
+
+def unused_copy(layer: Any) -> Any:
+    """Of a module that has only buffers, and has never run. Ten times as fast as deepcopy."""
+    twin = object.__new__(type(layer))
+    own = vars(twin)
+    own.update(vars(layer))
+    own.update({k: v.copy() if v else type(v)() for k, v in own.items() if type(v) in _CONTAINERS})
+    own["_buffers"].update({key: each.clone() for key, each in own["_buffers"].items()})
+    return twin
+
+
+def was_interrupted(unit: Any) -> bool:
+    """Whether it is the root FSDPModule of a call that raised, and can be told to forget that."""
+    state = unit._get_fsdp_state()
+    is_open = state._is_root and state._state_ctx.iter_forward_root is not None
+    return bool(is_open) and hasattr(unit, "reset_iter_state")
+
+
+def transient_buffers(layer: Any) -> Collection[str]:
+    """Those that a checkpoint leaves out. TorchScript has no such set."""
+    return getattr(layer, "_non_persistent_buffers_set", ())
+
+
+def loose_attributes(layer: Any) -> list[Any]:
+    """All but the lists in which torch itself keeps the module's tensors."""
+    lists = "_parameters", "_buffers", "_flat_weights"
+    return [value for key, value in vars(layer).items() if key not in lists]
+
+
+def own_entries(layer: Any) -> dict[str, Any]:
+    """Not state_dict, which takes in the sublayers, and in a sharded model waits for other ranks."""
+    entries: dict[str, Any] = {}
+    layer._save_to_state_dict(entries, "", True)
+    return entries
+
+
+def load_own_entries(layer: Any, some: dict[str, Any]) -> None:
+    """The reverse of `own_entries`."""
+    errors: list[str] = []
+    entries = own_entries(layer) | some
+    layer._load_from_state_dict(entries, "", {"version": layer._version}, True, [], [], errors)
+    if errors:
+        raise ValueError(errors[0])
+
+
+def function_modes() -> list[Any]:
+    """The TorchFunctionModes that this thread is within."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def recomputation() -> Any:
+    """Changes within a checkpointed function, of either kind. A compiled graph needs no look."""
+    if torch.compiler.is_compiling():
+        return None
+    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def attention_implementation(layer: Any) -> Any:
+    """Of a module of transformers, which has a public way to set it and none to read it."""
+    return getattr(getattr(layer, "config", None), "_attn_implementation", None)

@@ -19,7 +19,7 @@ from .._layers.site import Geometry
 from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
-from . import _offload
+from . import _compat, _fsdp, _offload
 from ._layers import FakeQuantize
 
 STOCK = (
@@ -103,6 +103,7 @@ class _Torch:
         )
 
     def obstacle(self, layer: nn.Module) -> str | None:
+        _fsdp.check_not_split(layer)
         if isinstance(layer, torch.jit.ScriptModule):
             return "it is TorchScript; prepare the model that it was made from"
         return None
@@ -134,14 +135,21 @@ class _Torch:
         return getattr(layer, _offload.forward_name(layer))
 
     def own_class(self, layer: nn.Module) -> type:
+        if _fsdp.unit_type() in type(layer).__bases__:
+            kind = type(layer).__bases__[-1]
+            return kind.__bases__[0] if parametrize.is_parametrized(layer) else kind
         return parametrize.type_before_parametrizations(layer)
 
     def set_class(self, layer: Any, own: type) -> None:
         old, name = type(layer), _offload.forward_name(layer)
         follows = vars(layer).get(name) == MethodType(old.forward, layer)
+        is_unit = _fsdp.unit_type() in old.__bases__
         if parametrize.is_parametrized(layer):
             # torch needs its class to be the outermost. A copy, since copied layers share theirs.
-            own = type(f"Parametrized{own.__name__}", (own,), dict(vars(old)))
+            members = vars(old.__bases__[-1] if is_unit else old)
+            own = type(f"Parametrized{own.__name__}", (own,), dict(members))
+        if is_unit:
+            own = type(f"FSDP{own.__name__}", (_fsdp.unit_type(), own), dict(vars(old)))
         layer.__class__ = own
         if follows and name == "forward":
             del layer.forward
@@ -155,15 +163,25 @@ class _Torch:
 
     def before_change(self, named: Named, new: list[Quantizer]) -> None:
         _offload.check_room(named, new)
+        _fsdp.check_room(named, new)
 
     def has_replicas(self, layer: nn.Module) -> bool:
         return isinstance(layer, nn.parallel.DistributedDataParallel)
 
     def onload(self, named: Named) -> None:
         _offload.onload(named)
+        _fsdp.reshard(named)
+
+    def shard_groups(self, model: nn.Module) -> list[Any]:
+        return _fsdp.groups(model.modules())
+
+    def watch_ranks(self, model: nn.Module) -> None:
+        _fsdp.watch(model)
 
     def resident(self, layer: nn.Module) -> AbstractContextManager[Any]:
-        return _offload.resident(layer)
+        stack = _offload.resident(layer)
+        stack.enter_context(_fsdp.resident(layer))
+        return stack
 
     def watch_first_run(self, model: nn.Module) -> None:
         model.register_forward_hook(_note_first_run)
@@ -175,12 +193,23 @@ class _Torch:
         device = _offload.execution_device(around) if parameter.is_meta else None
         return parameter.device if device is None else device
 
+    def blank_copy(self, quantizer: Any) -> Any:
+        if quantizer._observer == "learned":
+            return None
+        twin = _compat.unused_copy(quantizer)
+        if quantizer._observer != "dynamic":
+            vars(twin)["pending"] = quantizer.pending.clone()
+        return twin
+
+    def add(self, layer: nn.Module, name: str, sublayer: Any) -> None:
+        layer.add_module(name, sublayer)
+
     def move(self, quantizer: Any, device: Any) -> None:
         if quantizer.pending.device != device:
             quantizer.to(device)
 
     def attach_output(self, layer: nn.Module, quantizer: Quantizer) -> None:
-        setattr(layer, OUTPUT_SLOT, QuantizedOutput(quantizer))
+        layer.add_module(OUTPUT_SLOT, QuantizedOutput(quantizer))
         layer.register_forward_hook(quantize_output)
 
     def detach_output(self, layer: nn.Module) -> None:
@@ -205,6 +234,7 @@ class _Torch:
         for _, layer in named:
             _remove_hook(layer._forward_pre_hooks, _keep_slow_path)
             _remove_hook(layer._forward_hooks, _note_first_run)
+            _remove_hook(layer._forward_hooks, _fsdp.after_call)
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 

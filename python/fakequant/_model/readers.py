@@ -7,14 +7,16 @@ takes every branch. In doubt it includes a layer, which costs only room in a fil
 import dis
 import functools
 import inspect
+import itertools
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from .._model.patterns import Named, inside
+from .._layers.prepared import Prepared
+from .patterns import Named, inside
 
 # These call their sublayers, or `prepare` knows that they do not.
 _KNOWN = ("torch", "paddle", "numpy", "accelerate", "fakequant")
@@ -47,7 +49,8 @@ class _Path(NamedTuple):
 def _paths(code: CodeType) -> list[_Path]:
     paths, is_open = [_Path(None, [])], False
     for step in dis.get_instructions(code):
-        is_name = step.argrepr == "'weight'" and is_open and paths[-2].variable == "getattr"
+        is_text = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+        is_name = is_text and is_open and paths[-2].variable == "getattr"
         if is_name or step.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")):
             start = paths.pop() if is_open else _Path(None, [])
             # Since Python 3.12 only the text tells a method from an attribute.
@@ -121,29 +124,46 @@ def _other_methods(kind: type) -> list[FunctionType]:
     return [each for each in functions if each is not None]
 
 
+def _keys(layer: Any) -> set[str]:
+    """The names of its weights."""
+    own = dict(layer._weights) if isinstance(layer, Prepared) else ()
+    return {*own} or {"weight"}
+
+
+def _shown(layer: Any) -> set[int]:
+    """The ids of the layers whose rounded weights a call of this one finds."""
+    children = (getattr(layer, name) for name in layer._read) if isinstance(layer, Prepared) else ()
+    return {id(layer)}.union(*map(_shown, children))
+
+
 class _Reading:
     """What the code of one layer does with the model's layers."""
 
-    def __init__(self, layer: Any, children: dict[int, dict[str, Any]]) -> None:
-        self._children = children
+    def __init__(
+        self, layer: Any, children: dict[int, dict[str, Any]], names: Container[str] = ("weight",)
+    ) -> None:
+        """`names` are those of weights."""
+        self._children, self._names = children, names
         self._seen: set[tuple[int, int]] = set()
         # The ids of layers whose weight it reads, and of those that it indexes or hands on.
         self.read: set[int] = set()
         self.handled: set[int] = set()
-        # For each weight of a layer that cannot be told: that layer's own name, or "".
-        self.untold: set[str] = set()
+        # For each weight of a layer that cannot be told: that layer's name and its own, or "".
+        self.untold: set[tuple[str, str]] = set()
 
         for function, owner in (*_definitions(layer, "forward"), *_definitions(layer, "__call__")):
             self._scan(function, owner, follows=True)
         self._scan(vars(layer).get("forward"), layer, follows=True)
-        own_class: type = type(layer)
-        for method in _other_methods(own_class):
-            self._scan(method, layer, follows=False)
-        # A layer's own forward is shown the rounded weight, but its hooks are not.
-        self.read.discard(id(layer))
+        self.read_in_forward = self.read - {id(layer)}
+        # Its forward is shown rounded weights, but its other methods and its hooks are not.
+        self.read -= _shown(layer)
         for kind in "_forward_pre_hooks", "_forward_hooks", "_forward_post_hooks":
             for hook in vars(layer).get(kind, {}).values():
                 self._scan(hook, layer, follows=True)
+        self.read_in_calls = set(self.read)
+        own_class: type = type(layer)
+        for method in _other_methods(own_class):
+            self._scan(method, layer, follows=False)
 
     def _scan(self, value: Any, owner: Any, *, follows: bool) -> None:
         """If it `follows`, it also reads what the function calls, and heeds what is in doubt."""
@@ -158,7 +178,7 @@ class _Reading:
             if not (path.is_called or last.startswith("_")):
                 last = ""  # As the parameters of a signature.
             if _WEIGHTS.fullmatch(last) and not _asks_only_facts(function.__code__, index):
-                self.untold.add("")
+                self.untold.add(("", ""))
                 path = _Path(path.variable, path.attributes[:-1])
             elif _SUBLAYERS.fullmatch(last):
                 path = _Path(path.variable, path.attributes[:-1])
@@ -167,13 +187,14 @@ class _Reading:
     def _walk(self, value: Any, path: _Path, follows: bool) -> None:
         last = ""
         for index, name in enumerate(path.attributes):
-            if name == "weight":
+            if name in self._names and name not in self._children.get(id(value), ()):
                 if _FACTS.isdisjoint([*path.attributes[:1], *path.attributes[index:][:2]]):
-                    if id(value) in self._children:
+                    if id(value) in self._children and name in _keys(value):
                         self.read.add(id(value))
                     elif value is _UNKNOWN and follows:
-                        self.untold.add(last)
-                return
+                        self.untold.add((last, name))
+                if name in _keys(value):
+                    return
             if value is not _UNKNOWN:
                 value = self._attribute(value, name, follows)
             last = name
@@ -193,20 +214,35 @@ class _Reading:
         return getattr(value, "__dict__", {}).get(name, _UNKNOWN)
 
 
-def weights_read(named: Named) -> set[int]:
-    """The ids of the layers."""
+def _children(named: Named) -> dict[int, dict[str, Any]]:
     layers = dict(named)
     children: dict[int, dict[str, Any]] = {id(layer): {} for layer in layers.values()}
     for name, layer in named[1:]:
         parent, _, own = name.rpartition(".")
         children[id(layers[parent])][own] = layer
-    readings = {name: _Reading(layer, children) for name, layer in named}
+    return children
+
+
+def read_in_forward(named: Named, readers: Iterable[str]) -> dict[str, set[int]]:
+    """For each of `readers`, the ids of the layers whose weight a call of it is seen to read."""
+    layers, children = dict(named), _children(named)
+    return {name: _Reading(layers[name], children).read_in_forward for name in readers}
+
+
+def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
+    """The ids of the layers. `only_calls` leaves out the methods that no call reaches."""
+    children = _children(named)
+    keys = {id(layer): _keys(layer) for _, layer in named}
+    names = set().union(*keys.values())
+    readings = {name: _Reading(layer, children, names) for name, layer in named}
     found = set()
     for name, reading in readings.items():
-        found |= reading.read
+        found |= reading.read_in_calls if only_calls else reading.read
         if reading.untold:
             handled = reading.handled or readings[name.rpartition(".")[0]].handled
             for at, layer in inside(named, [at for at, each in named if id(each) in handled]):
-                if not reading.untold.isdisjoint(["", at.rpartition(".")[2]]):
+                if not reading.untold.isdisjoint(
+                    itertools.product(["", at.rpartition(".")[2]], ["", *keys[id(layer)]])
+                ):
                     found.add(id(layer))
     return found
