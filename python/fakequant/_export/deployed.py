@@ -17,9 +17,10 @@ from .._model.framework import Framework
 from .._model.patterns import Named, lineage
 from .._model.sites import Row, table
 from .._scheme import Scheme, as_scheme
-from .._tensors.adapters import Scales, Tensor
+from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
 from .._tensors.functional import Quantized, dequantize, quantize
+from .._tensors.scales import Scales
 
 
 class Codes(NamedTuple):
@@ -48,6 +49,12 @@ def exporting(name: str, quantizer: Quantizer) -> AbstractContextManager[None]:
     return naming("export", f"{name} ('{quantizer._settings.scheme}')".lstrip())
 
 
+def held_tensors(layer: Any) -> dict[str, Tensor]:
+    """Its own parameters and buffers, under all of their names."""
+    # Both frameworks take a prefix, whether to go into sublayers, and whether to drop duplicates.
+    return dict((*layer.named_parameters("", False, False), *layer.named_buffers("", False, False)))
+
+
 def scheme_of(quantizer: Quantizer) -> Scheme:
     return as_scheme(quantizer._plan.evaluation_scheme)
 
@@ -56,8 +63,8 @@ def codes_of(quantizer: Quantizer, weight: Tensor, peers: Any = None) -> Codes:
     """`peers` stand in for the weights of those that share its range, by their quantizers' ids."""
     viewed = quantizer._viewed(weight.detach())
     q = quantize(viewed, scheme_of(quantizer), **quantizer._evaluated(viewed, peers))
-    fields = {name: getattr(q, name) for name in ("codes", *Scales._fields)}
-    arrays: dict[str, Any] = {n: to_array(n, x) for n, x in fields.items() if x is not None}
+    fields = {"codes": q.codes, **Scales.of(q).given()}
+    arrays: dict[str, Any] = {name: to_array(name, each) for name, each in fields.items()}
     q = replace(q, dtype=numpy_dtype(dtype_name(weight)), **arrays)
     return Codes(q, tuple(weight.shape), quantizer._plan.transposed_groups)
 
@@ -85,7 +92,7 @@ def observed_scales(quantizer: Quantizer) -> Scales:
     if q.tensor_scale is not None:
         # The blocks' own scales follow each input.
         return Scales(tensor_scale=np.ravel(q.tensor_scale))
-    return Scales(q.scale, q.range, q.zero_point)
+    return Scales.of(q)
 
 
 class DeployedSite:
@@ -110,13 +117,12 @@ class DeployedSite:
         """Of a site that has `row.layer`."""
         with self.whole():
             check_readable(self.row.name, weight := self.row.weight())
-            with self.naming():
-                return codes_of(self.quantizer, weight)
+            return codes_of(self.quantizer, weight)
 
-    def scales(self) -> Scales | None:
-        """Of an activation. None if they are computed from each input."""
+    def scales(self) -> Scales:
+        """Of an activation. It is empty if they are computed from each input."""
         with self.whole():
-            return observed_scales(self.quantizer) if self.quantizer._keeps_range() else None
+            return observed_scales(self.quantizer) if self.quantizer._keeps_range() else Scales()
 
 
 class DeployedModel:
@@ -142,7 +148,7 @@ class DeployedModel:
         for layer, key in tensors:
             # A parent may hold the tensors of all its sublayers.
             needed += [self._layers[each] for each in sorted(lineage(self._names[id(layer)]))]
-            if key not in layer._parameters and key not in layer._buffers:
+            if key not in held_tensors(layer):
                 # It is computed, perhaps from theirs.
                 needed += [each for _, each in self._framework.named_layers(layer)]
         with ExitStack() as stack:

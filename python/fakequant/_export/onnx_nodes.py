@@ -51,6 +51,11 @@ def check_activation(scheme: Scheme, is_dynamic: bool) -> None:
         raise ValueError("QuantizeLinear divides a block by its scale, and has no reciprocal")
     if scheme._has_two_levels:
         raise ValueError("QuantizeLinear has no scales in two levels")
+    if is_dynamic and scheme.scale_rule in ("signed", "mean"):
+        raise ValueError(
+            f"ONNX cannot compute the scale_rule {scheme.scale_rule} from each input. Use another "
+            "rule, or an observer that keeps a range."
+        )
     if is_dynamic and scheme.scale_format != "float32":
         raise ValueError(
             f"ONNX cannot compute {scheme.scale_format} scales from each input. Use float32 "
@@ -238,7 +243,7 @@ class Nodes:
         low, high = self._format.min, self._format.max
         if self._scheme.symmetric:
             above = largest(self._op("Abs", grouped) if self._format.is_signed else grouped)
-            return self._normal(self._op("Div", above, high)), None
+            return self._normal(self._op("Div", above, self._scheme._native.range_level)), None
         solve = self._nudge if self._scheme.scale_rule == "nudge" else self._cover
         scale, steps_below = solve(largest(self._op("Neg", grouped)), largest(grouped), high - low)
         zero_point = self._op("Min", self._op("Add", steps_below, low), high)

@@ -1,8 +1,6 @@
 """Saves a whole model in a packed file. `unpack.py` loads it."""
 
 import json
-import math
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
@@ -10,70 +8,60 @@ import numpy as np
 
 from .._io import packed as _packed
 from .._io.files import PathLike
-from .._layers import checkpoint
-from .._layers.quantizer import Quantizer
+from .._layers import checkpoint, pins
+from .._layers.quantizer import PINNED
 from .._layers.ranges import naming, ranges_of
+from .._model.patterns import join
 from .._model.prepare import Models
+from .._model.readers import weights_read
 from .._model.summary import calls
-from .._tensors.adapters import Tensor
-from .._tensors.arrays import check_readable, is_tensor, local, obstacle_of, to_array
-from .deployed import DeployedModel, exporting, has_seen_data, observed_scales
-from .readers import weights_read
-from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of, weight_quantizer
+from .._tensors.arrays import check_readable, to_array
+from .deployed import DeployedModel, DeployedSite, exporting, has_seen_data
+from .packed_weight import Weight, rounding_of, weight_name
+from .storage import Contents, Slot, Storage
 from .unpack import Loading
-from .unrounding import extremes_of, same_codes
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
+# The layers that hold one tensor, each with its codes.
+_Packed = list[tuple[Slot, Weight]]
 
 
-def _attributes(layer: Any, storage: Storage) -> Iterator[Tensor]:
-    """The tensors that a layer holds and a checkpoint leaves out."""
-    yield from (layer._buffers.get(key) for key in storage.transient_buffers(layer))
-    for key, value in vars(layer).items():
-        if key not in ("_parameters", "_buffers"):
-            each = value.values() if isinstance(value, dict) else value
-            yield from each if isinstance(value, dict | list | tuple) else [value]
+def _restorable(tensors: list[_Packed], storage: Storage) -> list[Weight]:
+    """For each, the least that lets a loader find values which are rounded to the same codes."""
+    slots, weights = [each[0][0] for each in tensors], [each[0][1] for each in tensors]
 
+    def suffice(weights: list[Weight]) -> bool:
+        options = [each.candidates(only_best=slots[0].group is not None) for each in weights]
+        for arrays in zip(*options, strict=False):
+            tried = [storage.tensor(a, slot.tensor) for a, slot in zip(arrays, slots, strict=True)]
+            peers = {id(slot.rows[0].quantizer): x for slot, x in zip(slots, tried, strict=True)}
+            pairs = ((each, x) for packed, x in zip(tensors, tried, strict=True) for each in packed)
+            if all(codes.has_codes_of(Weight.of(slot, x, peers)) for (slot, codes), x in pairs):
+                return True
+        return False
 
-def _overlapping(contents: Contents, storage: Storage) -> set[int]:
-    """The ids of the tensors whose memory can be read in another way than as themselves."""
-    tensors = [slots[0].tensor for slots in contents.tensors]
-    tensors += [each for layer in contents.layers.values() for each in _attributes(layer, storage)]
-    spans = [
-        (local(each).data_ptr(), math.prod(each.shape) * each.element_size(), id(each))
-        for each in tensors
-        if is_tensor(each) and not isinstance(each, np.ndarray) and not obstacle_of(each)
-    ]
-    found: set[int] = set()
-    end = last = 0
-    for start, size, key in sorted(spans):
-        if size and start < end:
-            found.update((key, last))
-        if start + size > end:
-            end, last = start + size, key
-    return found
-
-
-def _restorable(weight: Weight, original: Tensor, packed: list[Any], storage: Storage) -> Weight:
-    """With the least that lets a loader find values which each quantizer rounds to its codes."""
-
-    def suffices(weight: Weight) -> bool:
-        tensors = (storage.tensor(values, original) for values in weight.candidates())
-        return any(all(same_codes(q, codes_of(by, x)) for by, q in packed) for x in tensors)
-
-    if suffices(weight):
-        return weight
-    viewed = to_array("it", packed[0][0]._viewed(original.detach()))
-    helped = weight._replace(extremes=extremes_of(viewed, weight.codes.scheme))
-    return helped if suffices(helped) else weight._replace(original=to_array("it", original))
+    if suffice(weights):
+        return weights
+    if suffice(helped := list(map(Weight.with_extremes, weights, slots))):
+        return helped
+    originals = (to_array("it", slot.tensor) for slot in slots)
+    return [each._replace(original=x) for each, x in zip(weights, originals, strict=True)]
 
 
 class _Saving:
-    def __init__(self, contents: Contents, storage: Storage, called: dict[int, Any]) -> None:
-        self._contents, self._storage, self._called = contents, storage, called
+    def __init__(self, models: Models[Any], model: Any, storage: Storage) -> None:
+        named, framework = models.stored_layers(model), models.framework
+        self._contents, self._storage = Contents(models, named, storage), storage
+        if not self._contents.quantizers:
+            raise ValueError("model holds no quantizer; call prepare first")
+        self._deployed, self._read = DeployedModel(framework, named), weights_read(named)
+        storage.pool_calls(named)
+        self._called = calls(framework, models.named_layers(model))
+        self._packed: set[str] = set()
         self.tensors: dict[str, Any] = {}
-        self.header: dict[str, Any] = {"framework": storage.name, "views": {}, "quantizers": {}}
+        self.header: dict[str, Any] = {"framework": storage.name}
+        self.header |= {"views": {}, "same": {}, "quantizers": {}}
 
     def _add(self, name: str, value: Any) -> None:
         if self.tensors.setdefault(name, value) is not value:
@@ -81,69 +69,84 @@ class _Saving:
 
     def add_quantizers(self) -> None:
         quantizers = self._contents.quantizers
+        names = {id(each): name for name, each in quantizers.items()}
         watching = [q for q in quantizers.values() if q._keeps_range() and q._plan.role != "weight"]
         for name, quantizer in quantizers.items():
             for each in quantizer._state().values() if quantizer._keeps_range() else ():
                 check_readable(name or "the quantizer", each)
-        has_data = any(map(has_seen_data, watching))
         for name, quantizer in quantizers.items():
             state, called = checkpoint.saved(quantizer), self._called[id(quantizer)]
-            described: dict[str, Any] = {**rounding_of(quantizer), "enabled": quantizer.enabled}
+            described = rounding_of(quantizer, names) | {"enabled": quantizer.enabled}
             described["header"] = state.pop(checkpoint.HEADER).astype(int).tolist()
             self.header["quantizers"][name] = described | {"called": called}
             if state and not (np.isfinite(state["range"]) & (state["range"] >= 0)).all():
                 # An optimizer's doing, which a loader could not tell from damage.
                 state["range"] = ranges_of(quantizer._observer, state).extremes
+            if weight_name(name) not in self._packed:
+                state |= {PINNED + key: each for key, each in pins.read(quantizer).given().items()}
             for key, values in state.items():
                 self._add(join(name, key), values)
-            # Data may have reached the others and gone around this one.
-            needs_data = not has_data if called is None else called
-            is_active = quantizer.enabled and quantizer in watching
-            if is_active and (needs_data or has_seen_data(quantizer)):
-                with exporting(name, quantizer):
-                    for field, values in observed_scales(quantizer)._asdict().items():
-                        if values is not None:
-                            self._add(f"{name}:{field}", values)
-
-    def _packer(self, slot: Slot, read: set[int]) -> Quantizer | None:
-        """The quantizer, if the layer needs its weight only as that rounds it."""
-        quantizer = weight_quantizer(slot.layer)
-        if quantizer is None or slot.key != "weight" or id(slot.layer) in read:
-            return None
-        # A parent may read the weight of a layer that it does not call.
-        return quantizer if quantizer.enabled and self._called[id(quantizer)] is not False else None
-
-    def add_tensors(self, deployed: DeployedModel, read: set[int]) -> None:
-        overlapping = _overlapping(self._contents, self._storage)
-        for slots in self._contents.tensors:
-            is_alone = id(slots[0].tensor) not in overlapping
-            packers = [self._packer(each, read) if is_alone else None for each in slots]
-            with deployed.whole([(slots[0].layer, slots[0].key)]):
-                self._add_shared(slots, packers)
-
-    def _add_shared(self, slots: list[Slot], packers: list[Quantizer | None]) -> None:
-        tensor, weights, packed = slots[0].tensor, {}, []
-        check_readable(slots[0].name, tensor)
-        plain = [slot.name for slot, packer in zip(slots, packers, strict=True) if packer is None]
-        if plain:
-            self._add(plain[0], to_array(plain[0], tensor))
-        for slot, quantizer in zip(slots, packers, strict=True):
-            if quantizer is None:
+        has_data = any(map(has_seen_data, watching))
+        for site in self._deployed.sites:
+            quantizer, called = site.quantizer, self._called[id(site.quantizer)]
+            if site.role == "weight" or not quantizer._keeps_range():
                 continue
-            with exporting(slot.name, quantizer):
-                codes, groups = codes_of(quantizer, tensor), quantizer._plan.transposed_groups
-            packed.append((quantizer, codes))
-            weights[slot.name] = Weight(codes, tuple(tensor.shape), groups)
-            self._add(slot.name, codes)
-            if groups is not None:
-                view = {"shape": list(tensor.shape), "transposed_groups": groups}
-                self.header["views"][slot.name] = view
-        if not plain:
-            name = slots[0].name
-            weight = _restorable(weights[name], tensor, packed, self._storage)
-            for part in "extremes", "original":
-                if (values := getattr(weight, part)) is not None:
-                    self._add(f"{name}:{part}", values)
+            # Data may have reached the others and gone around this one.
+            if (not has_data if called is None else called) or has_seen_data(quantizer):
+                with site.naming():
+                    for field, values in site.scales().given().items():
+                        self._add(f"{site.row.path}:{field}", values)
+
+    def _packs(self, slot: Slot) -> bool:
+        """Whether the layer needs its weight only as its quantizers round it."""
+        if not slot.is_rounded or id(slot.layer) in self._read:
+            return False
+        # A parent may read the weight of a layer that it does not call.
+        is_called = any(self._called[id(row.quantizer)] is not False for row in slot.rows)
+        return is_called and id(slot.tensor) not in self._contents.overlapping
+
+    def add_tensors(self) -> None:
+        # Those that share their scales can only be restored together.
+        units: dict[int, list[list[Slot]]] = {}
+        for slots in self._contents.tensors:
+            packed = list(filter(self._packs, slots))
+            if len(slots) > 1 and any(each.group is not None for each in slots):
+                packed = []
+            if plain := [each for each in slots if each not in packed]:
+                with self._deployed.whole([(plain[0].layer, plain[0].key)]):
+                    self._add(plain[0].name, to_array(plain[0].name, plain[0].tensor))
+                if packed:
+                    self._add_unit([packed], restores=False)
+            elif packed[0].group is None:
+                self._add_unit([packed], restores=True)
+            else:
+                units.setdefault(id(packed[0].group), []).append(packed)
+        for unit in units.values():
+            self._add_unit(unit, restores=True)
+
+    def _codes(self, slot: Slot) -> Weight:
+        check_readable(slot.name, slot.tensor)
+        with exporting(slot.name, slot.rows[0].quantizer):
+            return Weight.of(slot, slot.tensor)
+
+    def _add_unit(self, unit: list[list[Slot]], *, restores: bool) -> None:
+        with ExitStack() as stack:
+            for row in (row for slots in unit for slot in slots for row in slot.rows):
+                stack.enter_context(DeployedSite(self._deployed, row).whole())
+            tensors = [[(slot, self._codes(slot)) for slot in slots] for slots in unit]
+            for index, weight in enumerate(_restorable(tensors, self._storage) if restores else ()):
+                tensors[index][0] = unit[index][0], weight
+        for packed in tensors:
+            for slot, weight in packed:
+                self._packed.add(slot.name)
+                first = next(each for each, codes in packed if codes.has_codes_of(weight))
+                if first is not slot:
+                    self.header["same"][slot.name] = first.name
+                    continue
+                entries, view = weight.stored(slot.name)
+                self.header["views"] |= {} if view is None else {slot.name: view}
+                for name, each in entries.items():
+                    self._add(name, each)
 
     def add_extras(self) -> None:
         for name, extras in self._contents.extras.items():
@@ -168,14 +171,8 @@ class PackedModels(Generic[_Layer]):
             ValueError: An observer has seen no data, a tensor has no values, or a weight holds a
                 NaN that has no code.
         """
-        named, framework = self._models.stored_layers(model), self._models.framework
-        contents = Contents(named, self._storage)
-        if not contents.quantizers:
-            raise ValueError("model holds no quantizer; call prepare first")
-        framework.onload(named)
-        called = calls(framework, self._models.named_layers(model))
-        saving = _Saving(contents, self._storage, called)
-        saving.add_tensors(DeployedModel(framework, named), weights_read(named))
+        saving = _Saving(self._models, model, self._storage)
+        saving.add_tensors()
         saving.add_quantizers()
         saving.add_extras()
         header = json.dumps(saving.header, separators=(",", ":"))
@@ -191,8 +188,9 @@ class PackedModels(Generic[_Layer]):
             ValueError: The file is damaged, or does not fit. The model is then unchanged, as it is
                 after any other error or Ctrl-C.
         """
-        named = self._models.stored_layers(model)
-        loading = Loading(path, Contents(named, self._storage), self._storage)
+        models, named = self._models, self._models.stored_layers(model)
+        contents = Contents(models, named, self._storage)
+        loading = Loading(path, contents, DeployedModel(models.framework, named), self._storage)
         with ExitStack() as undo:
             loading.run(undo)
             undo.pop_all()

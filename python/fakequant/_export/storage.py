@@ -1,23 +1,23 @@
-"""Where a model holds its tensors, and a weight as a packed file holds it."""
+"""Where a model holds its tensors, and how they get other values."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._layers.quantizer import Quantizer
 from .._layers.standalone import Standalone
-from .._model.patterns import Named
+from .._model.patterns import Named, join
+from .._model.prepare import Models
+from .._model.rules import Coverage
+from .._model.sites import Row, table
 from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array
-from .._tensors.functional import Quantized
-from . import deployed
-from .unrounding import candidates
-
-
-def join(layer: str, name: str) -> str:
-    return f"{layer}.{name}" if layer else name
+from .._tensors.arrays import Array, is_tensor, local, obstacle_of
+from .deployed import held_tensors
 
 
 class Slot(NamedTuple):
@@ -26,10 +26,25 @@ class Slot(NamedTuple):
     name: str
     layer: Any
     key: str
+    # Those that are given it: one quantizer, one for each expert, or none.
+    rows: tuple[Row, ...] = ()
 
     @property
     def tensor(self) -> Tensor:
-        return {**self.layer._parameters, **self.layer._buffers}[self.key]
+        return getattr(self.layer, self.key)
+
+    @property
+    def is_rounded(self) -> bool:
+        return bool(self.rows) and all(row.quantizer.enabled for row in self.rows)
+
+    @property
+    def group(self) -> Quantizer | None:
+        """The first of the quantizers whose weights decide its scales together, if any."""
+        for quantizer in (row.quantizer for row in self.rows if not row.quantizer._pins):
+            for peer in quantizer._peers:
+                if peer.layer is not None:
+                    return peer.quantizer  # type: ignore[no-any-return]
+        return None
 
 
 class Storage(Protocol):
@@ -39,6 +54,9 @@ class Storage(Protocol):
 
     def transient_buffers(self, layer: Any) -> Collection[str]:
         """Those that a checkpoint leaves out."""
+
+    def attributes(self, layer: Any) -> Iterable[Any]:
+        """All but the framework's own lists of the layer's tensors."""
 
     def check_loadable(self, layer: Any) -> None:
         """Raises ValueError if the layer would not work with the values that it is given."""
@@ -54,6 +72,12 @@ class Storage(Protocol):
 
     def parameter(self, values: Array, like: Tensor) -> Tensor: ...
 
+    def keep_computed(self, layer: Any, key: str, undo: ExitStack) -> None:
+        """Makes a parameter of a weight that the framework computes, as evaluation would now."""
+
+    def pool_calls(self, named: Named) -> None:
+        """Has the ranks that are to gather the weights agree on which quantizers have run."""
+
     def materialize(self, quantizer: Any, undo: ExitStack) -> None:
         """Gives its state room for values."""
 
@@ -65,60 +89,89 @@ class Storage(Protocol):
     def load_extras(self, layer: Any, dumped: Array, undo: ExitStack) -> None: ...
 
 
+def untie(storage: Storage, slots: list[Slot], values: Array, undo: ExitStack) -> None:
+    """Gives them one new tensor."""
+    own = storage.parameter(values, slots[0].tensor)
+    for slot in slots:
+        undo.callback(setattr, slot.layer, slot.key, slot.tensor)
+        setattr(slot.layer, slot.key, own)
+
+
+def remember(layer: Any, undo: ExitStack) -> None:
+    """Its class and attributes, and what its dicts and sets hold."""
+
+    def refill(container: Any, content: Any) -> None:
+        container.clear()
+        container.update(content)
+
+    undo.callback(setattr, layer, "__class__", type(layer))
+    for each in vars(layer), *vars(layer).values():
+        if type(each) in (dict, OrderedDict, set):
+            undo.callback(refill, each, each.copy())
+
+
+def _aliases(models: Models[Any], named: Named) -> set[tuple[int, int]]:
+    """A layer and a tensor that it lists only for its parent, as a cell of Paddle's LSTM does."""
+    layers, found = {id(layer): layer for _, layer in named}, set()
+    for key, coverage in models.rules.survey(models.framework, named).items():
+        for child in coverage.absorbs if isinstance(coverage, Coverage) else ():
+            found |= {(id(child), id(each)) for each in held_tensors(layers[key]).values()}
+    return found
+
+
 class Contents:
     """A model's layers, quantizers and tensors. A shared layer goes by its first name."""
 
-    def __init__(self, named: Named, storage: Storage) -> None:
+    def __init__(self, models: Models[Any], named: Named, storage: Storage) -> None:
+        self._storage = storage
         unique: dict[int, tuple[str, Any]] = {}
         for name, layer in named:
             if isinstance(layer, Quantizer) and not isinstance(layer, Standalone):
-                raise ValueError(f"{name} is a quanter, but a packed model must come from prepare")
+                raise ValueError(f"{name} is a quanter, but the model must come from prepare")
             unique.setdefault(id(layer), (name, layer))
         layers = dict(unique.values())
         self.quantizers = {name: q for name, q in layers.items() if isinstance(q, Quantizer)}
         self.layers = {name: each for name, each in layers.items() if name not in self.quantizers}
         self.extras = {name: storage.extras(each) for name, each in self.layers.items()}
+        rows: dict[str, list[Row]] = {}
+        for row in table(named):
+            if row.layer is not None:
+                rows.setdefault(row.name, []).append(row)
+        aliases = _aliases(models, named)
         shared: dict[int, list[Slot]] = {}
         for name, layer in self.layers.items():
             left_out = {*storage.transient_buffers(layer), *self.extras[name]}
-            for key, tensor in {**layer._parameters, **layer._buffers}.items():
-                if tensor is not None and key not in left_out:
-                    shared.setdefault(id(tensor), []).append(Slot(join(name, key), layer, key))
+            for key, tensor in held_tensors(layer).items():
+                if key not in left_out and (id(layer), id(tensor)) not in aliases:
+                    own = rows.get(join(name, key), [])
+                    own = own if own and layer._float_weight(key) is tensor else []
+                    slot = Slot(join(name, key), layer, key, tuple(own))
+                    shared.setdefault(id(tensor), []).append(slot)
         # For each tensor, all that hold it.
         self.tensors = list(shared.values())
 
+    def _loose(self, layer: Any) -> Iterator[Tensor]:
+        """The tensors that a layer holds and a checkpoint leaves out."""
+        yield from (getattr(layer, key, None) for key in self._storage.transient_buffers(layer))
+        for value in self._storage.attributes(layer):
+            each = value.values() if isinstance(value, dict) else value
+            yield from each if isinstance(value, dict | list | tuple) else [value]
 
-def rounding_of(quantizer: Quantizer) -> dict[str, str]:
-    return {"scheme": quantizer._plan.evaluation_scheme, "observer": quantizer._plan.observer}
-
-
-def codes_of(quantizer: Quantizer, weight: Tensor) -> Quantized:
-    return deployed.codes_of(quantizer, weight).quantized
-
-
-def weight_quantizer(layer: object) -> Quantizer | None:
-    return getattr(layer, "weight_quantizer", None)
-
-
-class Weight(NamedTuple):
-    """What it takes to give a layer values that its quantizer rounds to `codes`."""
-
-    codes: Quantized
-    shape: tuple[int, ...]
-    # Of the view, if the codes are a matrix of a convolution's weight.
-    transposed_groups: int | None
-    # Where the codes do not suffice: the extremes of the float groups, or even all of the values.
-    extremes: Array | None = None
-    original: Array | None = None
-
-    def shaped(self, matrix: Array) -> Array:
-        if groups := self.transposed_groups:
-            grouped = matrix.reshape(groups, self.shape[1], self.shape[0] // groups, -1)
-            matrix = grouped.swapaxes(1, 2)
-        return np.ascontiguousarray(matrix.reshape(self.shape))
-
-    def candidates(self) -> Iterator[Array]:
-        """Values to try, the rounded ones first."""
-        yield from map(self.shaped, candidates(self.codes, self.extremes))
-        if self.original is not None:
-            yield self.original
+    @cached_property
+    def overlapping(self) -> set[int]:
+        """The ids of the tensors whose memory can be read in another way than as themselves."""
+        tensors = [slots[0].tensor for slots in self.tensors]
+        tensors += [each for layer in self.layers.values() for each in self._loose(layer)]
+        spans = [
+            (local(each).data_ptr(), math.prod(each.shape) * each.element_size(), id(each))
+            for each in tensors
+            if is_tensor(each) and not isinstance(each, np.ndarray) and not obstacle_of(each)
+        ]
+        found: set[int] = set()
+        end = last = 0
+        for start, size, key in sorted(spans):
+            if size and start < end:
+                found.update((key, last))
+            if start + size > end:
+                end, last = start + size, key
+        return found

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -13,75 +12,70 @@ from .. import _checks
 from .._io import packed as _packed
 from .._io.files import PathLike, version_of
 from .._layers import checkpoint
-from .._layers.quantizer import STORED, Quantizer
+from .._layers.prepared import LINEAR
+from .._layers.quantizer import PINNED, STORED, Quantizer
 from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
+from .._model.patterns import join, lineage
 from .._model.summary import note_run
 from .._scheme import Scheme, as_scheme
 from .._tensors.arrays import Array, dtype_name
-from .._tensors.functional import Quantized, dequantize
-from .storage import Contents, Slot, Storage, Weight, codes_of, join, rounding_of, weight_quantizer
-from .unrounding import same_codes
+from .._tensors.functional import Quantized
+from .._tensors.scales import Scales
+from .deployed import DeployedModel, DeployedSite
+from .packed_weight import Weight, plain_entry, rounding_of, weight_name
+from .storage import Contents, Slot, Storage, untie
 
 
 class _Described(NamedTuple):
     """A quantizer of the file."""
 
     scheme: Scheme
-    observer: str
+    # As from `rounding_of`.
+    rounding: dict[str, Any]
     enabled: bool
     called: bool | None
     entries: dict[str, Array]
 
 
-def _array(entries: dict[str, Any], name: str, like: Any = None) -> Any:
-    """Takes out a plain tensor, or gives None. `like` is the dtype and shape that it must have."""
-    array = entries.pop(name, None)
-    if isinstance(array, Quantized) or (array is not None and like and _kind(array) != like):
-        raise ValueError(f"{name!r} has the wrong dtype or shape")
-    return array
-
-
 def _kind(entry: Array | Weight) -> tuple[str, tuple[int, ...]]:
-    dtype = entry.codes.dtype if isinstance(entry, Weight) else entry.dtype
-    return dtype.name, entry.shape
+    return entry.dtype.name, entry.shape
 
 
 def _same(first: Array, second: Array) -> bool:
     return _kind(first) == _kind(second) and first.tobytes() == second.tobytes()
 
 
-def _weight(entries: dict[str, Any], name: str, view: Any) -> Weight:
-    q = entries[name]
-    shape, groups = q.codes.shape, None
-    if view is not None:
-        shape = _packed.as_shape(view["shape"])
-        groups = _checks.integer("transposed_groups", view["transposed_groups"], 0, 2**31)
-        if len(shape) < 3 or math.prod(shape) != q.codes.size or shape[0] % max(groups, 1):
-            raise ValueError(f"codes of shape {q.codes.shape} cannot have the view {view}")
-    rows = (q.range if q.scale is None else q.scale).size
-    extremes = _array(entries, f"{name}:extremes", (q.dtype.name, (rows, 2)))
-    original = _array(entries, f"{name}:original", (q.dtype.name, shape))
-    return Weight(q, shape, groups, extremes, original)
+def _packed_by(entries: dict[str, Any], name: str) -> Quantized | None:
+    """What the quantizer of this name gave, if that is packed."""
+    weight = entries.get(weight_name(name) or "")
+    if not isinstance(weight, Weight):
+        return None
+    index = name.rpartition(".")[2]
+    return weight.parts[int(index) % len(weight.parts) if index.isdigit() else 0].quantized
 
 
 def _described(entries: dict[str, Any], name: str, each: Any, version: int) -> _Described:
-    for field in "scale", "range", "zero_point", "tensor_scale":
+    for field in Scales._fields:
         # These are for other readers: the observer's state implies them.
         entries.pop(f"{name}:{field}", None)
     keys = () if each["observer"] == "dynamic" else STORED if version > 1 else STORED[:3]
-    state = {key: _array(entries, join(name, key)) for key in keys}
+    state = {key: plain_entry(entries, join(name, key)) for key in keys}
     for key, values in state.items():
         if values is None or values.dtype != np.float32:
             raise ValueError(f"it lacks {join(name, key)!r} in float32")
-    called = None
+    scheme, called = as_scheme(each["scheme"]), None
     if version > 1:
         if state and not (np.isfinite(state["range"]) & (state["range"] >= 0)).all():
             raise ValueError(f"{join(name, 'range')!r} is negative or not finite")
         numbers = [_checks.integer("a header's item", n, 0, 2**23) for n in each["header"]]
         state[checkpoint.HEADER] = np.array(numbers, np.float32)
         called = None if each["called"] is None else _checks.flag("called", each["called"])
-    enabled = _checks.flag("enabled", each["enabled"])
-    return _Described(as_scheme(each["scheme"]), each["observer"], enabled, called, state)
+        for field in Scales.shapes(scheme).given() if numbers[:1] == [3] else ():
+            codes, key = _packed_by(entries, name), PINNED + field
+            state[key] = getattr(codes, field) if codes else entries.pop(join(name, key))
+    rounding = {"scheme": str(scheme), "observer": each["observer"]}
+    rounding |= {"group": each["group"]} if "group" in each else {}
+    return _Described(scheme, rounding, _checks.flag("enabled", each["enabled"]), called, state)
 
 
 def _check_lacks(side: str, kind: str, names: Iterable[str], remedy: str = "") -> None:
@@ -92,8 +86,12 @@ def _check_lacks(side: str, kind: str, names: Iterable[str], remedy: str = "") -
 class Loading:
     """Reads the file when it is made."""
 
-    def __init__(self, path: PathLike, contents: Contents, storage: Storage) -> None:
+    def __init__(
+        self, path: PathLike, contents: Contents, deployed: DeployedModel, storage: Storage
+    ) -> None:
         self._path, self._contents, self._storage = path, contents, storage
+        self._deployed = deployed
+        self._names = {id(each): name for name, each in contents.quantizers.items()}
         entries, metadata = _packed.read(path)
         if "model" not in metadata:
             raise ValueError(f"{path} holds tensors but no model; fakequant.load_packed reads it")
@@ -101,12 +99,16 @@ class Loading:
         with _packed.blaming(path):
             header = json.loads(metadata["model"])
             framework = header["framework"]
+            for name, view in header["views"].items():
+                entries[name] = Weight.taken(entries, name, view)
+            for name in [name for name, each in entries.items() if isinstance(each, Quantized)]:
+                entries[name] = Weight.taken(entries, name, None)
+            for name, first in header.get("same", {}).items():
+                entries[name] = entries[first]._replace(extremes=None, original=None)
             self._quantizers = {
                 name: _described(entries, name, each, self._version)
                 for name, each in header["quantizers"].items()
             }
-            for name in [name for name, each in entries.items() if isinstance(each, Quantized)]:
-                entries[name] = _weight(entries, name, header["views"].get(name))
             self._extras = {
                 name.removesuffix(":extras"): entries.pop(name)
                 for name, each in list(entries.items())
@@ -131,6 +133,8 @@ class Loading:
                     self._restore(name, quantizer)
                 for slots in contents.tensors:
                     self._fill(slots, undo)
+                for slots in contents.tensors:
+                    self._check_shared(slots[0])
                 # Last, as in a checkpoint: a layer may combine them with its tensors.
                 for name, dumped in self._extras.items():
                     with naming("load the extra state of", name or "the model"):
@@ -138,10 +142,13 @@ class Loading:
         except ValueError as error:
             raise ValueError(f"{self._path} does not fit the model: {error}") from None
 
-    def _packed_by(self, name: str) -> Weight | None:
-        """The weight of the quantizer of this name, if it is packed."""
-        found = self._tensors.get(name.removesuffix("_quantizer"))
-        return found if isinstance(found, Weight) and name.endswith("weight_quantizer") else None
+    def _packed_by(self, name: str) -> Quantized | None:
+        return _packed_by(self._tensors, name)
+
+    def _was_left_out(self, name: str) -> bool:
+        """Until version 3, `prepare` knew only linear and convolution layers."""
+        around = (self._contents.layers.get(each) for each in lineage(name))
+        return self._version < 3 and any(getattr(a, "_anchors", LINEAR) != LINEAR for a in around)
 
     def _check_quantizers(self) -> None:
         own, saved = self._contents.quantizers, self._quantizers
@@ -154,10 +161,10 @@ class Loading:
         ]
         remedy = "; prepare it as the saved model was"
         _check_lacks("model", "quantizer", (name for name in needed if name not in own), remedy)
-        unknown = [
-            name for name, q in own.items() if name not in saved and not self._packed_by(name)
-        ]
-        lacked = (name for name in unknown if own[name]._plan.role != "gradient")
+        unknown = (name for name in own if name not in saved and not self._packed_by(name))
+        lacked = (
+            n for n in unknown if own[n]._plan.role != "gradient" and not self._was_left_out(n)
+        )
         _check_lacks("file", "quantizer", lacked, remedy)
 
     def _check_tensors(self) -> None:
@@ -185,18 +192,21 @@ class Loading:
     def _restore(self, name: str, quantizer: Quantizer) -> None:
         saved = self._quantizers.get(name)
         if saved is None:
-            if weight := self._packed_by(name):
-                _start_from_scales(quantizer, weight.codes)
+            if self._version == 1 and not quantizer._peers and (codes := self._packed_by(name)):
+                _start_from_scales(quantizer, codes)
+            elif quantizer._plan.role != "gradient":
+                quantizer.enabled = False
             return
-        if self._packed_by(name) and not _can_round_as(quantizer, saved):
+        group = rounding_of(quantizer, self._names).get("group")
+        is_alike = group == saved.rounding.get("group") and _can_round_as(quantizer, saved)
+        if self._packed_by(name) and not is_alike:
             # Its weight gets the rounded values, which it would round again.
             quantizer.enabled = False
             return
         with naming("load", name):
             new = checkpoint.migrated(quantizer, saved.entries, saved.scheme.symmetric)
             checkpoint.restore(quantizer, new._replace(enabled=saved.enabled))
-        theirs = {"scheme": str(saved.scheme), "observer": saved.observer}
-        ours = rounding_of(quantizer)
+        theirs, ours = dict(saved.rounding), rounding_of(quantizer, self._names)
         if self._version == 1 and quantizer._plan.transposed_groups and saved.scheme.block is None:
             # The channels of a grouped transposed convolution were those of another axis.
             theirs["scheme"] = str(dataclasses.replace(saved.scheme, axis=quantizer._plan.axis))
@@ -211,30 +221,38 @@ class Loading:
 
     def _suits(self, slot: Slot, values: Array) -> bool:
         """Whether a packed layer with this weight computes what the saved one did."""
-        weight, quantizer = self._tensors[slot.name], weight_quantizer(slot.layer)
-        if quantizer is None or not quantizer.enabled:
-            return _same(values, next(weight.candidates()))
-        codes = codes_of(quantizer, self._storage.tensor(values, slot.tensor))
-        if self._version > 1:
-            return same_codes(weight.codes, codes)
-        # The quantizer may have any scheme.
-        ours = Weight(codes, weight.shape, quantizer._plan.transposed_groups)
-        return _same(ours.shaped(dequantize(codes)), next(weight.candidates()))
+        weight: Weight = self._tensors[slot.name]
+        if not slot.is_rounded:
+            return _same(values, weight.values())
+        if slot.group is not None:
+            return True  # It can be checked only once its peers have their values.
+        ours = Weight.of(slot, self._storage.tensor(values, slot.tensor))
+        # In version 1 the quantizer may have any scheme.
+        return ours.has_codes_of(weight) or (
+            self._version == 1 and _same(ours.values(), weight.values())
+        )
+
+    def _check_shared(self, slot: Slot) -> None:
+        weight = self._tensors.get(slot.name)
+        if isinstance(weight, Weight) and slot.is_rounded and slot.group is not None:
+            ours = DeployedSite(self._deployed, slot.rows[0]).codes()
+            if not weight.has_codes_of(Weight([ours])):
+                raise ValueError(f"{slot.name!r} is damaged, or is tied only in the model")
 
     def _find(self, slots: list[Slot]) -> Array | None:
-        options = self._tensors[slots[0].name].candidates()
+        is_shared = slots[0].is_rounded and slots[0].group is not None
+        options = self._tensors[slots[0].name].candidates(only_best=is_shared)
         return next((each for each in options if all(self._suits(s, each) for s in slots)), None)
 
     def _own_values(self, slot: Slot) -> Array:
         if (values := self._find([slot])) is not None:
             return values
-        quantizer = weight_quantizer(slot.layer)
-        if self._version > 1 or quantizer is None:
+        if self._version > 1 or not slot.rows:
             raise ValueError(f"{slot.name!r} is damaged, or is tied to a tensor only in the file")
         # Version 1 lacks what it would take to round this weight again.
-        quantizer.enabled = False
+        slot.rows[0].quantizer.enabled = False
         weight: Weight = self._tensors[slot.name]
-        return next(weight.candidates())
+        return weight.values()
 
     def _fill(self, slots: list[Slot], undo: ExitStack) -> None:
         saved = self._tensors
@@ -252,9 +270,7 @@ class Loading:
         for slot in packed:
             if not self._suits(slot, values):
                 # It has no quantizer to round what the others need in float.
-                own = self._storage.parameter(self._own_values(slot), slot.tensor)
-                undo.callback(setattr, slot.layer, slot.key, slot.tensor)
-                setattr(slot.layer, slot.key, own)
+                untie(self._storage, [slot], self._own_values(slot), undo)
                 slots = [each for each in slots if each is not slot]
         with naming("load", slots[0].name):
             self._storage.assign(slots, values, undo)
@@ -266,7 +282,7 @@ def _can_round_as(quantizer: Quantizer, saved: _Described) -> bool:
     plans = (
         settings.replan(quantizer._plan, quantizer._for_paddle, held) for held in (False, True)
     )
-    theirs = str(saved.scheme), saved.observer
+    theirs = str(saved.scheme), saved.rounding["observer"]
     return any((each.evaluation_scheme, each.observer) == theirs for each in plans)
 
 
@@ -276,7 +292,7 @@ def _start_from_scales(quantizer: Quantizer, q: Quantized) -> None:
     if not quantizer._keeps_range():
         return
     clear(quantizer)
-    if q.scheme.symmetric and not q.scheme._has_two_levels:
+    if quantizer._plan.given == "range" and q.scheme.symmetric and q.tensor_scale is None:
         ranges = q.scale * q.scheme._native.format.max if q.range is None else q.range
         ranges = checkpoint.for_each_group(quantizer, np.ravel(ranges))
         if len(ranges) == quantizer._groups() and np.isfinite(ranges).all():

@@ -1,6 +1,7 @@
 """Writes a file whole or not at all, and reads and writes our own safetensors files."""
 
 import errno
+import fcntl
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._tensors.arrays import Array
+from .._tensors.arrays import Array, numpy_dtype
 
 PathLike = str | os.PathLike[str]
 
@@ -141,6 +142,11 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             with _writing(name):
                 folders[target] = folder_beside(target)
                 _stage(each, target, folders[target])
+        # The ranks of a job may all write the same set of files.
+        with suppress(OSError):  # Not every file system has locks.
+            stack.callback(os.close, lock := os.open(first.parent, os.O_RDONLY))
+            if len(folders) > 1:
+                fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             _swap(folders)
         except BaseException as error:
@@ -197,7 +203,9 @@ def version_of(metadata: Mapping[str, str]) -> int:
 
 def _read(path: PathLike, file: Any, name: str) -> Array:
     try:
-        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
+        if (dtype := file.get_slice(name).get_dtype()) == "BF16":
+            numpy_dtype("bfloat16")  # Makes the name known to NumPy.
+        elif dtype not in _DTYPES:
             raise ValueError(f"its dtype is {dtype}")
         return np.asarray(file.get_tensor(name))
     except ValueError as error:

@@ -14,10 +14,11 @@ from .._tensors import arrays as _arrays
 from .._tensors.adapters import FLOAT_DTYPES, Tensor, adapter_for, scale_dtype
 from .._tensors.arrays import Array, numpy_dtype
 from .._tensors.functional import Quantized
+from .._tensors.scales import Scales
 from . import bits
 from .files import PathLike, load_tensors, save_tensors
 
-_KIND, _VERSION = "packed", 2
+_KIND, _VERSION = "packed", 3
 _FIRST_DTYPES = (
     *FLOAT_DTYPES,
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -26,20 +27,21 @@ _FIRST_DTYPES = (
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 # safetensors does not give these to NumPy, so their bit patterns or their parts are stored.
 _PATTERNS = {
-    "bfloat16": "uint16",
     **{f"float8_{each}": "uint8" for each in _FLOAT8},
     "complex64": "float32",
     "complex128": "float64",
 }
-PLAIN_DTYPES = (*_FIRST_DTYPES, *(each for each in _PATTERNS if each not in _FIRST_DTYPES))
+PLAIN_DTYPES = (*_FIRST_DTYPES, *_PATTERNS)
 
 
 def _storage(dtype: str) -> str:
     return _PATTERNS.get(dtype, dtype)
 
 
-def _step_field(scheme: Scheme) -> str:
-    return "range" if scheme.arithmetic == "paddle" else "scale"
+def _fields(scheme: Scheme, shape: tuple[int, ...], has_tensor_scale: bool) -> list[Any]:
+    """With their shapes. A tensor scale comes first, and given scales may do without one."""
+    shapes = Scales.shapes(scheme, tuple(scheme._native.scale_shape(shape)))
+    return [*(shapes if has_tensor_scale else Scales(*shapes[:3])).given().items()][::-1]
 
 
 def _whole_steps(stored: Array, scheme: Scheme, tensor_scale: Array | None, dtype: str) -> Array:
@@ -62,8 +64,9 @@ def _narrowed(steps: Array, scheme: Scheme, tensor_scale: Array | None) -> Array
 def _check_steps(name: str, steps: Array, scheme: Scheme) -> None:
     # A power of two is NaN for a block that held NaN.
     is_marked = np.isnan(steps) & (scheme.scale_format == "float8_e8m0fnu")
-    least = steps >= 0 if name.endswith("range") else steps > 0
-    if not ((np.isfinite(steps) & least) | is_marked).all():
+    may_be_zero = name.endswith("range") or scheme._native.has_zero_scales
+    sizes = np.abs(steps) if scheme._native.has_negative_scales else steps
+    if not ((np.isfinite(steps) & (sizes >= 0 if may_be_zero else sizes > 0)) | is_marked).all():
         raise ValueError(f"{name} must be finite and positive")
 
 
@@ -89,15 +92,14 @@ def _pack(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
         raise ValueError(
             f"it needs {format.code_dtype} codes and a float dtype, got {codes.dtype} and {dtype}"
         )
-    groups, wide = tuple(scheme._native.scale_shape(codes.shape)), scale_dtype(dtype)
     arrays = {":codes": bits.pack(codes, format)}
-    if scheme._has_two_levels and q.tensor_scale is not None:
-        arrays[":tensor_scale"] = _field(q, "tensor_scale", wide, ())
-    step = _step_field(scheme)
-    steps = _field(q, step, wide, groups)
-    arrays[":" + step] = _narrowed(steps, scheme, arrays.get(":tensor_scale"))
-    if not scheme.symmetric:
-        arrays[":zero_point"] = bits.pack(_field(q, "zero_point", "int32", groups), format)
+    for name, shape in _fields(scheme, codes.shape, q.tensor_scale is not None):
+        values = _field(q, name, "int32" if name == "zero_point" else scale_dtype(dtype), shape)
+        if name == "zero_point":
+            values = bits.pack(values, format)
+        elif name != "tensor_scale":
+            values = _narrowed(values, scheme, arrays.get(":tensor_scale"))
+        arrays[":" + name] = values
     return {"dtype": dtype, "shape": codes.shape, "scheme": str(scheme)}, arrays
 
 
@@ -124,13 +126,16 @@ def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str
                 raise ValueError(f"cannot pack {name!r}: the name {name + suffix!r} is taken")
             stored[name + suffix] = array
     # The lowest that can hold the content, for the sake of older readers.
-    is_first = not metadata and all(each["dtype"] in _FIRST_DTYPES for each in index.values())
-    version = 1 if is_first else _VERSION
+    version = 1 if all(each["dtype"] in _FIRST_DTYPES for each in index.values()) else 2
+    if metadata or any(each.dtype.name == "bfloat16" for each in stored.values()):
+        version = 3
     save_tensors(path, _KIND, version, stored, {**metadata, "tensors": json.dumps(index)})
 
 
 def _take(stored: dict[str, Array], name: str, shape: tuple[int, ...], *dtypes: str) -> Array:
     array = stored.pop(name)
+    if array.dtype == np.uint16 and "bfloat16" in dtypes:
+        array = array.view(numpy_dtype("bfloat16"))  # Before version 3.
     if array.shape != shape or array.dtype.name not in dtypes:
         raise ValueError(
             f"{name!r} must be {' or '.join(dtypes)} of shape {shape}, got {array.dtype} of shape "
@@ -150,17 +155,16 @@ def _unpack(
         return bits.unpack(stream, count, format).reshape(shape)
 
     fields: dict[str, Any] = {"codes": codes(":codes", shape)}
-    groups, step = tuple(scheme._native.scale_shape(shape)), _step_field(scheme)
-    if scheme._has_two_levels and name + ":tensor_scale" in stored:
-        fields["tensor_scale"] = _take(stored, name + ":tensor_scale", (), wide)
-    narrow = _storage(scheme.scale_format)
-    fields[step] = _take(stored, f"{name}:{step}", groups, *dict.fromkeys((narrow, wide)))
-    if fields[step].dtype != wide:
-        fields[step] = _whole_steps(fields[step], scheme, fields.get("tensor_scale"), wide)
-    for field in fields.keys() - {"codes"}:
-        _check_steps(f"{name}:{field}", fields[field], scheme)
-    if not scheme.symmetric:
-        fields["zero_point"] = codes(":zero_point", groups).astype(np.int32)
+    for field, groups in _fields(scheme, shape, f"{name}:tensor_scale" in stored):
+        if field == "zero_point":
+            fields[field] = codes(":zero_point", groups).astype(np.int32)
+            continue
+        narrow = wide if field == "tensor_scale" else _storage(scheme.scale_format)
+        steps = _take(stored, f"{name}:{field}", groups, *dict.fromkeys((narrow, wide)))
+        if steps.dtype != wide:
+            steps = _whole_steps(steps, scheme, fields.get("tensor_scale"), wide)
+        _check_steps(f"{name}:{field}", steps, scheme)
+        fields[field] = steps
     return Quantized(scheme=scheme, dtype=numpy_dtype(dtype), **fields)
 
 

@@ -27,8 +27,9 @@ def extremes(quantizer: Any, x: Tensor, others: Mapping[int, Tensor] | None = No
     for peer in quantizer._peers:
         weight = x
         if peer.quantizer is not quantizer:
-            weight = others[id(peer.quantizer)] if others else peer.layer._float_weight(peer.name)
-            weight = peer.quantizer._viewed(weight)
+            weight = others.get(id(peer.quantizer)) if others else None
+            weight = peer.layer._float_weight(peer.name) if weight is None else weight
+            weight = peer.quantizer._viewed(quantizer._whole(weight, x))
         parts += quantizer._bounds(quantizer._constant(weight), axes)
     return library.nan_to_num(library.concat(parts, axes[0]), 0.0, 0.0, 0.0)
 
@@ -39,10 +40,8 @@ def largest_state(quantizer: Any) -> dict[str, Tensor]:
     # The history of a window is long, and evaluation reads only that of a learned range.
     names = ["range", "count", "share"] + ["history"] * (quantizer._observer == "learned")
     for peer in quantizer._peers:
-        if peer.quantizer is not quantizer and peer.quantizer._groups():
-            theirs = peer.quantizer._state()
-            for name in names:
-                state[name] = quantizer._library.maximum(
-                    state[name].detach(), theirs[name].detach()
-                )
+        other = peer.quantizer
+        if other is not quantizer and other._observer == quantizer._observer and other._groups():
+            theirs, larger = other._state(), quantizer._library.maximum
+            state |= {name: larger(state[name].detach(), theirs[name].detach()) for name in names}
     return state

@@ -5,13 +5,14 @@ from .._analysis.activations import Activations as _Activations
 from .._layers.site import Site
 
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
-from . import _adapter, _rules, ops  # noqa: F401
+from . import _adapter, _attention, _rules, ops  # noqa: F401
 from ._accelerate import accelerate
 from ._convert import convert
 from ._export import export
 from ._factories import Observer, Quanter
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
+from ._packed import WEIGHTS as _WEIGHTS
 from ._prepare import MODELS as _MODELS
 from ._qat import load_qat
 from ._step import update_on_step
@@ -20,7 +21,9 @@ _CALIBRATING = _Calibrating(_MODELS)
 
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
-unprepare = _MODELS.unprepare
+unprepare = _WEIGHTS.unprepare
+pin_scales = _WEIGHTS.pin_scales
+unpin_scales = _WEIGHTS.unpin_scales
 register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
@@ -47,11 +50,13 @@ __all__ = [
     "load_packed",
     "load_qat",
     "ops",
+    "pin_scales",
     "prepare",
     "register_rule",
     "save_calibration",
     "save_packed",
     "summary",
+    "unpin_scales",
     "unprepare",
     "update_on_step",
 ]

@@ -11,9 +11,12 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from .._export.deployed import held_tensors
 from .._export.pack import PackedModels
-from .._export.storage import Slot
+from .._export.storage import Slot, remember
+from .._export.weights import Weights
 from .._tensors.arrays import Array, check_readable
+from . import _compat
 from ._convert import check_eager
 from ._prepare import MODELS
 
@@ -25,7 +28,10 @@ class _Paddle:
 
     def transient_buffers(self, layer: nn.Layer) -> Collection[str]:
         check_eager()
-        return layer._non_persistable_buffer_names_set
+        return _compat.transient_buffers(layer)
+
+    def attributes(self, layer: nn.Layer) -> list[Any]:
+        return _compat.loose_attributes(layer)
 
     def check_loadable(self, layer: nn.Layer) -> None:
         pass
@@ -37,7 +43,7 @@ class _Paddle:
         if values.dtype.kind == "u" and values.itemsize > 1:
             # to_tensor takes uint16 for bfloat16, and refuses the wider ones.
             return paddle.from_dlpack(values)
-        place = like.place if like._is_initialized() else None
+        place = like.place if _compat.has_values(like) else None
         if hasattr(np, values.dtype.name):
             return paddle.to_tensor(values, place=place)
         bits = paddle.to_tensor(values.view(f"i{values.itemsize}"), place=place)
@@ -52,12 +58,31 @@ class _Paddle:
         target = slots[0].tensor
         if not values.size:
             return
-        if target._is_initialized():
+        if _compat.has_values(target):
             check_readable("it", target)
             undo.callback(target.set_value, copy.deepcopy(target.detach()))
         else:
-            undo.callback(target._clear_data)
+            undo.callback(_compat.drop_values, target)
         target.set_value(self.tensor(values, target))
+
+    def keep_computed(self, layer: nn.Layer, key: str, undo: ExitStack) -> None:
+        remember(layer, undo)
+        if (hook := _compat.pop_weight_hook(layer, key)) is None:
+            return
+        # spectral_norm iterates in training.
+        training, layer.training = layer.training, False
+        hook(layer, None)
+        values, layer.training = getattr(layer, key).detach(), training
+        for name in held_tensors(layer).keys() & {f"{key}_{n}" for n in ("g", "v", "u", "orig")}:
+            delattr(layer, name)
+        delattr(layer, key)
+        zeros = nn.initializer.Constant()
+        parameter = layer.create_parameter(values.shape, None, values.dtype, False, zeros)
+        parameter.set_value(values)
+        layer.add_parameter(key, parameter)
+
+    def pool_calls(self, named: Any) -> None:
+        """Every rank has all the weights."""
 
     def materialize(self, quantizer: Any, undo: ExitStack) -> None:
         pass
@@ -72,4 +97,4 @@ class _Paddle:
         raise NotImplementedError
 
 
-PACKED = PackedModels(MODELS, _Paddle())
+PACKED, WEIGHTS = PackedModels(MODELS, _Paddle()), Weights(MODELS, _Paddle())

@@ -5,10 +5,11 @@ from .._analysis.activations import Activations as _Activations
 from .._layers.site import Site
 
 # The adapter is imported now so that torch.compile finds fakequant's operators.
-from . import _adapter, _rules  # noqa: F401
+from . import _adapter, _attention, _rules, _transformers, _transformers_rules  # noqa: F401
 from ._export import export_onnx
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
+from ._packed import WEIGHTS as _WEIGHTS
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
@@ -16,7 +17,9 @@ _CALIBRATING = _Calibrating(_MODELS)
 
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
-unprepare = _MODELS.unprepare
+unprepare = _WEIGHTS.unprepare
+pin_scales = _WEIGHTS.pin_scales
+unpin_scales = _WEIGHTS.unpin_scales
 register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
@@ -37,11 +40,13 @@ __all__ = [
     "freeze_observers",
     "load_calibration",
     "load_packed",
+    "pin_scales",
     "prepare",
     "register_rule",
     "save_calibration",
     "save_packed",
     "summary",
+    "unpin_scales",
     "unprepare",
     "update_on_step",
 ]

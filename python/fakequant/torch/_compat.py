@@ -143,3 +143,46 @@ def recomputation() -> Any:
 def attention_implementation(layer: Any) -> Any:
     """Of a module of transformers, which has a public way to set it and none to read it."""
     return getattr(getattr(layer, "config", None), "_attn_implementation", None)
+
+
+def experts_implementation(layer: Any) -> str | None:
+    """transformers has a public way to set it, but none to ask."""
+    name: str | None = layer.config._experts_implementation
+    return name
+
+
+def follow_gate(layer: Any, then: Callable[[Any], Any]) -> None:
+    """For a throwaway copy of transformers' experts: `then` gets what their down projection takes."""
+    name = "_apply_gate" if layer.has_gate else "act_fn"
+    gate = getattr(layer, name)
+    layer.__dict__[name] = lambda x: then(gate(x))
+
+
+def was_initialized_by_transformers(layer: Any) -> bool:
+    """All that tells a plain layer to be part of one of its models."""
+    return "_is_hf_initialized" in vars(layer)
+
+
+def saves_adapter_only(model: Any) -> bool:
+    """As a model of transformers does after its own `add_adapter` or `load_adapter`."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def expect_other_keys(model: Any, pattern: str) -> None:
+    """Keeps `from_pretrained` from reporting a checkpoint's entries that somebody else reads."""
+    known = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*known, pattern}
+
+
+def fsdp_parts(unit: Any) -> list[Any]:
+    """The objects by which FSDP2 has a hold on a module: its state, and the hooks of a call."""
+    hooks = *unit._forward_pre_hooks.values(), *unit._forward_hooks.values()
+    own = [each for each in hooks if ".fsdp." in (getattr(each, "__module__", None) or "")]
+    return [unit._get_fsdp_state(), *own]
+
+
+def drop_empty_hooks(layer: Any) -> None:
+    """Those that a copy has as None."""
+    for hooks in layer._forward_pre_hooks, layer._forward_hooks:
+        for key in [key for key, each in hooks.items() if each is None]:
+            del hooks[key]

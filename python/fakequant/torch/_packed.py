@@ -2,42 +2,31 @@
 
 import copy
 import io
-from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize, prune
 
+from .._export.deployed import held_tensors
 from .._export.pack import PackedModels
-from .._export.storage import Slot
+from .._export.storage import Slot, remember, untie
+from .._export.weights import Weights
 from .._io.packed import PLAIN_DTYPES
-from .._tensors.arrays import Array, check_readable, dtype_name, local, obstacle_of
+from .._model.patterns import Named
+from .._tensors.arrays import Array, check_readable, dtype_name, obstacle_of
+from . import _compat, _fsdp, _shards
 from ._offload import is_offloaded
-from ._prepare import MODELS
+from ._prepare import MODELS, TORCH
 
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a file is to hold its values, if it has any."""
     is_dense = (obstacle_of(tensor) or "no values").startswith(("no values", "sharded"))
     return is_dense and dtype_name(tensor) in PLAIN_DTYPES
-
-
-def _entries(layer: nn.Module) -> dict[str, Any]:
-    # Not state_dict, which takes in the sublayers, and in a sharded model waits for other ranks.
-    entries: dict[str, Any] = {}
-    layer._save_to_state_dict(entries, "", True)
-    return entries
-
-
-def _load_entries(layer: nn.Module, extras: dict[str, Any]) -> None:
-    errors: list[str] = []
-    arguments: Any = _entries(layer) | extras, "", {"version": layer._version}, True, [], [], errors
-    layer._load_from_state_dict(*arguments)
-    if errors:
-        raise ValueError(errors[0])
 
 
 def _loaded(dumped: bytes) -> dict[str, Any]:
@@ -59,18 +48,17 @@ def _copy(target: Tensor, values: Tensor) -> None:
 class _Torch:
     name = "torch"
 
-    def transient_buffers(self, layer: nn.Module) -> Collection[str]:
-        # TorchScript has no such set.
-        return getattr(layer, "_non_persistent_buffers_set", ())
+    transient_buffers = staticmethod(_compat.transient_buffers)
+    attributes = staticmethod(_compat.loose_attributes)
 
     def check_loadable(self, layer: nn.Module) -> None:
         if is_offloaded(layer):
             raise ValueError(
                 "accelerate would go on using the weights that it has offloaded. Call load_packed "
-                "before you offload the model."
+                "or unprepare before you offload the model."
             )
         for key in self.transient_buffers(layer):
-            if (buffer := layer._buffers.get(key)) is not None and buffer.is_meta:
+            if (buffer := getattr(layer, key, None)) is not None and buffer.is_meta:
                 raise ValueError(
                     f"its buffer {key!r} is on the meta device, and no file holds it. Build the "
                     "model under accelerate.init_empty_weights, which gives buffers their values."
@@ -86,6 +74,11 @@ class _Torch:
         return tensor if like.is_meta else tensor.to(like.device)
 
     def parameter(self, values: Array, like: Tensor) -> Tensor:
+        if _shards.is_sharded(like):
+            raise ValueError(
+                "a tied weight needs values of its own, and fully_shard would tie it again. Do "
+                "this on a model that is not sharded, or round all of its holders alike."
+            )
         with torch.inference_mode(False):
             tensor = self.tensor(values, like).clone()
             is_parameter = isinstance(like, nn.Parameter)
@@ -93,16 +86,45 @@ class _Torch:
 
     def assign(self, slots: list[Slot], values: Array, undo: ExitStack) -> None:
         target = slots[0].tensor
+        if _shards.is_sharded(target):
+            self._assign_shard(slots, values, undo)
+            return
         if target.is_meta or is_lazy(target):
-            new = self.parameter(values, target)
-            for slot in slots:
-                undo.callback(setattr, slot.layer, slot.key, target)
-                setattr(slot.layer, slot.key, new)
+            untie(self, slots, values, undo)
             return
         check_readable("it", target)
-        target = local(target)
         undo.callback(_copy, target, target.detach().clone())
         _copy(target, self.tensor(values, target))
+
+    def _assign_shard(self, slots: list[Slot], values: Array, undo: ExitStack) -> None:
+        target = slots[0].tensor
+        new = _shards.part(self.tensor(values, target), target)
+        if not target.is_meta:
+            undo.callback(_copy, target, target.detach().clone())
+            _copy(target, new)
+            return
+        parameter = nn.Parameter(new, target.requires_grad)
+        for slot in slots:
+            undo.callback(setattr, slot.layer, slot.key, target)
+            setattr(slot.layer, slot.key, parameter)
+
+    def pool_calls(self, named: Named) -> None:
+        _fsdp.pool_calls(named)
+
+    def keep_computed(self, layer: Any, key: str, undo: ExitStack) -> None:
+        remember(layer, undo)
+        # torch writes to the class and to the parts, which other layers may share.
+        if parametrize.is_parametrized(layer, key):
+            TORCH.set_class(layer, TORCH.own_class(layer))
+            own = copy.deepcopy(layer.parametrizations[key]).eval()
+            layer.parametrizations = nn.ModuleDict({**layer.parametrizations, key: own})
+            parametrize.remove_parametrizations(layer, key)
+            return
+        if (original := held_tensors(layer).get(f"{key}_orig")) is not None:
+            setattr(layer, f"{key}_orig", copy.deepcopy(original))
+        for remove in nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm, prune.remove:
+            with suppress(ValueError):  # It has no such hook.
+                remove(layer, key)
 
     def materialize(self, quantizer: Any, undo: ExitStack) -> None:
         if any(each.is_meta for each in (*quantizer.parameters(), *quantizer.buffers())):
@@ -110,11 +132,11 @@ class _Torch:
             quantizer.to_empty(device="cpu")
 
     def extras(self, layer: nn.Module) -> dict[str, Any]:
-        held = {**layer._parameters, **layer._buffers}
+        held = held_tensors(layer)
         return {
             key: each
-            for key, each in _entries(layer).items()
-            if key not in held or not _is_plain(held[key])  # type: ignore[arg-type]
+            for key, each in _compat.own_entries(layer).items()
+            if key not in held or not _is_plain(held[key])
         }
 
     def dump_extras(self, extras: dict[str, Any]) -> Array:
@@ -129,8 +151,8 @@ class _Torch:
 
     def load_extras(self, layer: nn.Module, dumped: Array, undo: ExitStack) -> None:
         extras = _loaded(dumped.tobytes())
-        undo.callback(_load_entries, layer, copy.deepcopy(self.extras(layer)))
-        _load_entries(layer, extras)
+        undo.callback(_compat.load_own_entries, layer, copy.deepcopy(self.extras(layer)))
+        _compat.load_own_entries(layer, extras)
 
 
-PACKED = PackedModels(MODELS, _Torch())
+PACKED, WEIGHTS = PackedModels(MODELS, _Torch()), Weights(MODELS, _Torch())

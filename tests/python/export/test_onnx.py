@@ -34,6 +34,7 @@ GROUPED = [
     "int8:arithmetic=reciprocal",
     "uint8:axis=1,symmetric=false,arithmetic=reciprocal",
     "int8:rounding=stochastic",
+    "int4:block=4,scale_rule=full",
 ]
 
 
@@ -129,7 +130,14 @@ class Weight(nn.Module):
 
 def test_weights_as_codes_and_float16(tmp_path):
     torch.manual_seed(0)
-    others = ["int8:block=4x3", "mxint8", "mxfp8", "int4:block=4,scale_format=float16,rounding=up"]
+    others = [
+        "q4_0",
+        "ternary",
+        "int8:block=4x3",
+        "mxint8",
+        "mxfp8",
+        "int4:block=4,scale_format=float16,rounding=up",
+    ]
     schemes = [each.replace("axis=2", "axis=0") for each in GROUPED] + INTEGERS + FLOATS + others
     layers = [Weight(nn.Linear(11, 7), scheme) for scheme in schemes]
     layers.append(Weight(nn.Linear(11, 7), "int4:axis=out", "learned"))
@@ -330,6 +338,8 @@ def test_a_loop_over_rows_fixes_their_number(rows, tmp_path):
     ("options", "message"),
     [
         ({"weight": "mxfp4"}, r"weight_quantizer \('mxfp4'\).* not to float4_e2m1fn"),
+        ({"weight": "nf4"}, r"weight_quantizer \('nf4'\).* not to nf4_codebook"),
+        ({"activation": "ternary:block=2"}, "input_quantizer .* the scale_rule mean"),
         ({"weight": "int8:arithmetic=paddle"}, "weight_quantizer .* paddle arithmetic"),
         ({"activation": "int8"}, "input_quantizer .* has seen no data"),
         ({"activation": "int8:rounding=up"}, "input_quantizer .* nearest_even, not up"),

@@ -86,7 +86,7 @@ def decode_by_the_manual(stored, name, description):
 def test_the_manual_suffices_to_read_a_file(tmp_path):
     fq.save_packed({each: fq.quantize(ramp(), each) for each in SCHEMES}, tmp_path / "p")
     stored, metadata = raw(tmp_path / "p")
-    assert (metadata["fakequant.kind"], metadata["fakequant.version"]) == ("packed", "1")
+    assert (metadata["fakequant.kind"], metadata["fakequant.version"]) == ("packed", "3")
     index = json.loads(metadata["tensors"])
     assert list(index) == SCHEMES
     for name, description in index.items():
@@ -203,7 +203,7 @@ def test_a_refusal_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("key", "old", "new", "message"),
     [
-        ("fakequant.version", "1", "3", "needs a newer fakequant"),
+        ("fakequant.version", "1", "4", "needs a newer fakequant"),
         ("fakequant.kind", "packed", "other", "not a 'packed' file"),
         ("tensors", "[3, 35]", f"[{2**40}, {2**40}]", "'plain' must be float32 of shape"),
         ("tensors", '"scheme": "int8"', '"scheme": "int7"', r"must be uint8 of shape \(92,\)"),
