@@ -15,6 +15,8 @@ NOTHING_PENDING: float
 class Format:
     name: str
     is_integer: bool
+    is_float: bool
+    is_code_book: bool
     is_signed: bool
     is_narrow: bool
     bits: int
@@ -24,6 +26,7 @@ class Format:
     specials: str
     max: float
     min: float
+    values: list[float]
     code_dtype: str
     @staticmethod
     def parse(name: str, /) -> Format: ...
@@ -33,6 +36,9 @@ class Format:
     def integer(bits: int, signed: bool, narrow: bool, /) -> Format: ...
     @staticmethod
     def floating(exponent: int, mantissa: int, bias: int | None, specials: str, /) -> Format: ...
+    @staticmethod
+    def code_book(values: Sequence[float], /) -> Format: ...
+    def packed_size(self, count: int, /) -> int: ...
     def float_info(self) -> dict[str, Any]: ...
 
 class Scheme:
@@ -45,6 +51,12 @@ class Scheme:
     scale_format: str
     scale_rule: str | None
     arithmetic: str | None
+    has_tensor_scale: bool
+    has_negative_scales: bool
+    has_zero_scales: bool
+    range_level: float
+    @staticmethod
+    def names() -> list[str]: ...
     @staticmethod
     def parse(text: str, /) -> Scheme: ...
     def scale_shape(self, shape: Sequence[int], /) -> list[int]: ...
@@ -147,6 +159,8 @@ def quantize(
 def dequantize(
     codes: _Array, scheme: Scheme, scales: _Scales, out: _Array, queue: _Queue, /
 ) -> None: ...
+def pack(codes: _Array, format: Format, stream: _Array, queue: _Queue, /) -> None: ...
+def unpack(stream: _Array, format: Format, codes: _Array, queue: _Queue, /) -> None: ...
 def observe(
     x: _Array,
     scheme: Scheme,

@@ -1,5 +1,6 @@
 """Number formats and their limits."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -24,6 +25,12 @@ def _float_attributes(exponent: int, mantissa: int, bias: int | None, specials: 
         "specials": native.specials,
         "_name": native.name,
     }
+
+
+@constant
+def _book_attributes(*values: float) -> Any:
+    native = _core.Format.code_book(values)
+    return {"values": tuple(native.values), "_name": native.name}
 
 
 @dataclass(frozen=True)
@@ -74,15 +81,33 @@ class FloatFormat:
         return self._name
 
 
+@dataclass(frozen=True)
+class CodeBook:
+    """A table of 2 to 16 ascending values, kept as float32. A value's code is its position."""
+
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        values = self.values.tolist() if hasattr(self.values, "tolist") else self.values
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise _checks.wrong_type("values", "a sequence of numbers", self.values)
+        self._name: str
+        vars(self).update(_book_attributes(*[_checks.real("each value", each) for each in values]))
+
+    def __str__(self) -> str:
+        return self._name
+
+
+Format: TypeAlias = IntFormat | FloatFormat | CodeBook
 # One of the classes above, a name such as "int4", or a dtype of NumPy, ml_dtypes or a framework.
-FormatLike: TypeAlias = IntFormat | FloatFormat | str | np.dtype[Any] | type
+FormatLike: TypeAlias = Format | str | np.dtype[Any] | type
 
 
 def name_of(format: Any, argument: str = "format") -> str:
     """The text of a format, which is not yet known to be valid."""
     if isinstance(format, str):
         return str(format)
-    if isinstance(format, IntFormat | FloatFormat):
+    if isinstance(format, IntFormat | FloatFormat | CodeBook):
         return format._name
     if isinstance(format, np.dtype) or (
         isinstance(format, type) and issubclass(format, np.generic)
@@ -93,7 +118,7 @@ def name_of(format: Any, argument: str = "format") -> str:
     if type(format).__module__.startswith("paddle") and type(format).__name__ == "DataType":
         return str(format.name).lower()
     raise _checks.wrong_type(
-        argument, "an IntFormat, a FloatFormat, a name such as 'int8', or a dtype", format
+        argument, "an IntFormat, FloatFormat or CodeBook, a name such as 'int8', or a dtype", format
     )
 
 
@@ -104,7 +129,9 @@ def native_format(format: FormatLike) -> _core.Format:
     return _parse(name_of(format))
 
 
-def public_format(native: _core.Format) -> IntFormat | FloatFormat:
+def public_format(native: _core.Format) -> Format:
+    if native.is_code_book:
+        return CodeBook(native.values)
     if native.is_integer:
         return IntFormat(native.bits, native.is_signed, native.is_narrow)
     return FloatFormat(native.exponent_bits, native.mantissa_bits, native.bias, native.specials)
@@ -112,7 +139,7 @@ def public_format(native: _core.Format) -> IntFormat | FloatFormat:
 
 @dataclass(frozen=True)
 class FormatInfo:
-    """A format's limits, under NumPy's names. An integer format has only the first three."""
+    """A format's limits, under NumPy's names. Only a float format has more than the first three."""
 
     bits: int
     max: float
@@ -138,7 +165,8 @@ def finfo(format: FormatLike) -> FormatInfo:
     native = native_format(format)
     if native.is_integer:
         return FormatInfo(native.bits, int(native.max), int(native.min))
-    return FormatInfo(native.bits, native.max, native.min, **native.float_info())
+    details = native.float_info() if native.is_float else {}
+    return FormatInfo(native.bits, native.max, native.min, **details)
 
 
 def solve_uniform(low: float, high: float, format: FormatLike) -> tuple[float, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from . import _checks, _core
-from ._formats import FloatFormat, FormatLike, IntFormat, name_of, public_format
+from ._formats import Format, FormatLike, name_of, public_format
 from ._tracing import constant
 
 
@@ -13,6 +13,7 @@ from ._tracing import constant
 def _attributes(text: str) -> dict[str, Any]:
     native = _core.Scheme.parse(text)
     lengths = tuple(native.block)
+    drops_level = native.scale_format == "float8_e4m3fn" and not native.has_tensor_scale
     return {
         "format": public_format(native.format),
         "axis": native.axis,
@@ -22,12 +23,13 @@ def _attributes(text: str) -> dict[str, Any]:
         "scale_format": native.scale_format,
         "scale_rule": native.scale_rule,
         "arithmetic": native.arithmetic,
+        "second_level": "none" if drops_level else None,
         "_native": native,
         # Traced code reads these, as torch.compile cannot look into the objects above.
         "_text": native.text,
         "_format_name": native.format.name,
         # Whether the blocks' scales have a scale for the tensor above them.
-        "_has_two_levels": native.scale_format == "float8_e4m3fn",
+        "_has_two_levels": native.has_tensor_scale,
     }
 
 
@@ -78,7 +80,7 @@ class Scheme:
     tile (rows, columns) of the last two axes.
     """
 
-    format: IntFormat | FloatFormat
+    format: Format
     axis: int | str | None
     block: int | tuple[int, int] | None
     symmetric: bool
@@ -86,6 +88,7 @@ class Scheme:
     scale_format: str
     scale_rule: str | None
     arithmetic: str | None
+    second_level: str | None
 
     def __init__(
         self,
@@ -98,6 +101,7 @@ class Scheme:
         scale_format: FormatLike = _FLOAT32,
         scale_rule: str | None = None,
         arithmetic: str | None = None,
+        second_level: str | None = None,
     ) -> None:
         head = format._text if isinstance(format, Scheme) else name_of(format)
         options = {
@@ -105,6 +109,7 @@ class Scheme:
             "block": None if block is None else _block_text(block),
             "scale_rule": None if scale_rule is None else _word("scale_rule", scale_rule),
             "arithmetic": None if arithmetic is None else _word("arithmetic", arithmetic),
+            "second_level": None if second_level is None else _word("second_level", second_level),
         }
         if symmetric is not _SYMMETRIC:
             options["symmetric"] = str(_checks.flag("symmetric", symmetric))

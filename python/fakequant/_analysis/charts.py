@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import finfo
+from .._formats import CodeBook, finfo
 from .._scheme import Scheme
 from .grid import BINS, axis_for, grid_values
 from .rows import Row
@@ -73,13 +73,17 @@ def histogram(counts: np.ndarray, scheme: Scheme) -> dict[str, Any]:
     labels = (least, 1, info.max) if axis.logarithmic else (info.min, 0, info.max)
     zones = [("beyond", 0, place(info.min)), ("beyond", place(info.max), 100)]
     # With zero points, each group has its zero somewhere else.
-    if scheme.symmetric:
+    if isinstance(scheme.format, CodeBook):
+        if 0 in values:
+            near = values[max(values.index(0) - 1, 0) : values.index(0) + 2]
+            zones.append(("flushed", place(near[0] / 2), place(near[-1] / 2)))
+    elif scheme.symmetric:
         zones.append(("flushed", place(-least / 2), place(least / 2)))
     return {
         "outline": "M0 100" + "".join(bars) + "V100Z",
         "grid": "".join(f"M{place(each)} 0V100" for each in values if place(each) > 0),
         "stride": stride,
         "logarithmic": axis.logarithmic,
-        "labels": {place(each): _label(each) for each in labels},
+        "labels": {place(each): _label(each) for each in labels if info.min <= each <= info.max},
         "zones": zones,
     }

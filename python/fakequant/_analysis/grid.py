@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _core
-from .._formats import FloatFormat, IntFormat, finfo
+from .._formats import CodeBook, Format, IntFormat, finfo
 from .._scheme import Scheme
 from .._tensors.adapters import scale_dtype
 from .._tensors.functional import Quantized, dequantize, quantize
@@ -23,7 +23,7 @@ class Axis(NamedTuple):
     logarithmic: bool
 
 
-def axis_for(format: IntFormat | FloatFormat) -> Axis:
+def axis_for(format: Format) -> Axis:
     info = finfo(format)
     least = info.smallest_subnormal
     if least and info.max / least > BINS:
@@ -33,8 +33,10 @@ def axis_for(format: IntFormat | FloatFormat) -> Axis:
     return Axis(info.min - margin, info.max + margin, logarithmic=False)
 
 
-def grid_values(format: IntFormat | FloatFormat) -> tuple[list[float], int]:
+def grid_values(format: Format) -> tuple[list[float], int]:
     """Every nth value of the format, few enough to be drawn, and n."""
+    if isinstance(format, CodeBook):
+        return list(format.values), 1
     info = finfo(format)
     if isinstance(format, IntFormat):
         stride = max(1, 2**info.bits // _MOST_LINES)

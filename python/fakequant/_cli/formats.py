@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import textwrap
 from typing import Any
 
 from .. import _core
@@ -24,8 +25,9 @@ _HEADINGS = {
     "eps": "Epsilon",
 }
 _FOOTER = """
-float8_e8m0fnu is for scales only. Names such as int8_narrow and e5m3b15_ieee give other formats.
-A scheme is a format with options, such as int4:block=32, or a name, such as mxfp4 or nvfp4."""
+float8_e8m0fnu is for scales only. Names such as int8_narrow, e5m3b15_ieee and codebook(-1,0,0.5)
+give other formats. A scheme is a format with options, such as int4:block=32, or one of these names:
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _limits(name: str) -> dict[str, Any]:
     format, info = native_format(name), finfo(name)
     limits = dict.fromkeys(_HEADINGS) | {"name": format.name}
-    if not format.is_integer:
+    if format.is_code_book:
+        limits["values"] = format.values
+    if format.is_float:
         layout = "specials", "exponent_bits", "mantissa_bits", "bias"
         limits |= {key: getattr(format, key) for key in layout}
     return limits | {key: value for key, value in vars(info).items() if key in _HEADINGS}
@@ -49,6 +53,7 @@ def run(arguments: argparse.Namespace) -> str:
     formats = [_limits(name) for name in arguments.names or _core.Format.names()]
     if arguments.json:
         return json.dumps(formats, indent=2, allow_nan=False)
-    rows = [[_cell(value) for value in each.values()] for each in formats]
+    rows = [[_cell(each[key]) for key in _HEADINGS] for each in formats]
     text = table([list(_HEADINGS.values()), *rows], left=2)
-    return text if arguments.names else f"{text}\n{_FOOTER}"
+    schemes = textwrap.fill(", ".join(_core.Scheme.names()), 100)
+    return text if arguments.names else f"{text}\n{_FOOTER}{schemes}"

@@ -55,7 +55,7 @@ def stock_bit_length(scheme: Scheme) -> int | tuple[int, int] | None:
         scheme.block is not None
         or not scheme.symmetric
         or scheme.rounding != "nearest_even"
-        or scheme.scale_format != "float32"
+        or (scheme.scale_format, scheme.scale_rule) != ("float32", None)
         or scheme.arithmetic not in (None, "paddle")
     ):
         return None
@@ -169,6 +169,11 @@ class Settings:
         scheme = self.scheme
         return scheme._has_two_levels or scheme.axis is scheme.block is None
 
+    def needs_axes(self) -> bool:
+        """Whether it matters which of a tensor's axes the layer sums over."""
+        axis = self.scheme.axis
+        return isinstance(axis, str) or (axis is None and isinstance(self.scheme.block, int))
+
     def _axis(self, site: Site, as_matrix: bool, owner: str) -> int | None:
         axis = self.scheme.axis
         axes = {"out": 0, "in": 1} if as_matrix else site.axes
@@ -217,7 +222,7 @@ class Settings:
 
     def replan(self, plan: Plan, for_paddle: bool, held: bool) -> Plan:
         """For the tensor that `plan` was made for."""
-        axes = {} if plan.axis is None else {"in": plan.axis, "out": plan.axis}
+        axes = {} if plan.axis is None else dict.fromkeys(("in", "out", "head"), plan.axis)
         return self.plan(
             Site(plan.role, plan.role, axes, transposed_groups=plan.transposed_groups),
             for_paddle,

@@ -12,6 +12,8 @@ from functools import cache
 
 import numpy as np
 
+from .books import NAMED_BOOKS, CodeBook, code_book
+
 TWO = Fraction(2)
 
 
@@ -147,7 +149,9 @@ def parse_format(name):
         return IntFormat(int(match[2]), signed=not match[1], narrow=bool(match[3]))
     if match := re.fullmatch(r"e(\d+)m(\d+)b(\d+)_(\w+)", name):
         return FloatFormat(int(match[1]), int(match[2]), int(match[3]), match[4])
-    return NAMED_FLOATS[name]
+    if match := re.fullmatch(r"codebook\((.*)\)", name):
+        return code_book([float(each) for each in match[1].split(",")])
+    return (NAMED_FLOATS | NAMED_BOOKS)[name]
 
 
 def rung_below(format, magnitude):
@@ -165,6 +169,8 @@ def rung_below(format, magnitude):
 def bounds(format, dtype):
     """The lowest and the largest value that both `format` and `dtype` hold."""
     storage = STORAGE[np.dtype(dtype).name]
+    if isinstance(format, CodeBook):
+        return tuple(min(max(end, storage.min), storage.max) for end in (format.min, format.max))
 
     def largest_shared(limit):
         value, previous = min(limit, storage.max), None

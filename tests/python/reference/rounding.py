@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .books import CodeBook, round_to_book
 from .formats import bounds, parse_format
 from .philox import draws
 
@@ -19,6 +20,9 @@ MODES = [
 @np.errstate(all="ignore")
 def round_unbounded(x, format, mode="nearest_even", seed=None, offset=0, random_bits=None):
     """The chosen neighbour of each value, in float64, as if the format had no largest value."""
+    if isinstance(format, CodeBook):
+        real = np.float64 if x.dtype == np.float64 else np.float32
+        return round_to_book(x.astype(real), format, mode, seed, offset, random_bits)
     x = np.asarray(x).astype(np.float64)
     finite = np.isfinite(x)
     magnitude = np.where(finite, np.abs(x), 0.0)
@@ -61,7 +65,7 @@ def cast(x, format, *, rounding="nearest_even", saturate=True, **randomness):
     format = parse_format(format)
     lowest, largest = map(float, bounds(format, x.dtype))
     wide = x.astype(np.float64)
-    rounded = round_unbounded(wide, format, rounding, **randomness)
+    rounded = round_unbounded(x, format, rounding, **randomness)
     result = clamp(rounded, lowest, largest)
     if not saturate and format.has_nan:
         inward = {"toward_zero": True, "up": wide < 0, "down": wide > 0}.get(rounding, False)

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from . import scales
+from .books import CodeBook
 from .formats import FloatFormat, IntFormat, bounds, parse_format
 from .groups import Groups
 from .rounding import clamp, round_unbounded
@@ -19,11 +20,21 @@ MX_ELEMENTS = {
     "mxfp4": "float4_e2m1fn",
     "mxint8": "int8",
 }
+NAMED_SCHEMES = {
+    **{name: f"{each}:block=32,scale_format={E8M0}" for name, each in MX_ELEMENTS.items()},
+    "nvfp4": f"float4_e2m1fn:block=16,scale_format={E4M3}",
+    "q4_0": "int4:block=32,scale_format=float16,scale_rule=signed",
+    "q8_0": "int8:block=32,scale_format=float16",
+    "iq4_nl": "iq4_nl_codebook:block=32,scale_format=float16,scale_rule=signed",
+    "nf4": "nf4_codebook:block=64,arithmetic=reciprocal",
+    "binary": "codebook(-1,1):scale_rule=mean",
+    "ternary": "int2_narrow:scale_rule=mean",
+}
 
 
 @dataclass
 class Scheme:
-    format: IntFormat | FloatFormat
+    format: IntFormat | FloatFormat | CodeBook
     axis: int | None = None
     block: int | tuple | None = None
     symmetric: bool = True
@@ -31,6 +42,7 @@ class Scheme:
     scale_format: str = "float32"
     scale_rule: str | None = None
     arithmetic: str | None = None
+    second_level: str | None = None
 
 
 @dataclass
@@ -46,11 +58,9 @@ class Result:
 
 def parse_scheme(text):
     name, _, options = text.partition(":")
+    if name in NAMED_SCHEMES:
+        return parse_scheme(f"{NAMED_SCHEMES[name]},{options}")
     fields = {}
-    if name in MX_ELEMENTS:
-        name, fields = MX_ELEMENTS[name], {"block": 32, "scale_format": E8M0}
-    elif name == "nvfp4":
-        name, fields = "float4_e2m1fn", {"block": 16, "scale_format": E4M3}
     for option in filter(None, options.split(",")):
         key, value = option.split("=")
         if key in ("axis", "block"):
@@ -73,6 +83,14 @@ def simulate(x, scheme, *, scale=None, range=None, zero_point=None, tensor_scale
 
     magnitudes = np.abs(finite) if format.signed else finite
     a = groups.largest(magnitudes) if range is None else given(range)
+    rule, is_book = scheme.scale_rule, isinstance(format, CodeBook)
+    if rule == "mean" and range is None:
+        a = scales.mean_magnitudes(values, groups)
+    # The level that `a` is scaled to.
+    top = max(largest, -lowest) if is_book else largest
+    if rule in ("full", "signed"):
+        top = real((float(largest) - float(lowest)) / 2)
+    low, high = -groups.largest(-finite), groups.largest(finite)
     multiplier = None
     if scheme.arithmetic == "paddle":
         range = a
@@ -80,28 +98,33 @@ def simulate(x, scheme, *, scale=None, range=None, zero_point=None, tensor_scale
     elif scale is not None:
         scale = given(scale)
     elif not scheme.symmetric:
-        rule = scales.nudge if scheme.scale_rule == "nudge" else scales.cover
-        low, high = -groups.largest(-finite), groups.largest(finite)
-        scale, zero_point = rule(low, high, format, scheme.scale_format)
+        solve = scales.nudge if rule == "nudge" else scales.cover
+        scale, zero_point = solve(low, high, format, scheme.scale_format)
     elif scheme.scale_format == E8M0:
-        scale = scales.power_of_two(a, format, largest, scheme.scale_rule or "floor")
+        scale = scales.power_of_two(a, format, top, rule or "floor")
         if range is None:
             scale = np.where(groups.largest(1.0 * ~np.isfinite(values)) > 0, np.nan, scale)
-    elif scheme.scale_format == E4M3:
+    elif scheme.scale_format == E4M3 and scheme.second_level != "none":
         if tensor_scale is None:
-            tensor_scale = scales.tensor_level(np.abs(finite).max(initial=0), largest)
+            tensor_scale = scales.tensor_level(np.abs(finite).max(initial=0), top)
         tensor_scale = real(tensor_scale)
-        block_scale = scales.block_level(a, largest, tensor_scale)
+        block_scale = scales.block_level(a, top, tensor_scale)
         scale = np.minimum(tensor_scale * block_scale, np.finfo(real).max)
         if scheme.arithmetic is None:
             multiplier = (1 / tensor_scale) / block_scale
     else:
-        scale = scales.store(a / largest, scheme.scale_format, real)
+        if rule == "signed" and range is None:
+            scale = scales.signed(low, high, lowest, largest, scheme.scale_format)
+        else:
+            scale = scales.store(a / top, scheme.scale_format, real)
+        if is_book or rule == "signed":
+            scale = np.where(a == 0, real(0), scale)
+    divisor = None if scale is None else np.where(scale == 0, real(1), scale)
     if scheme.arithmetic == "reciprocal":
-        multiplier = 1 / scale
+        multiplier = 1 / divisor
 
     if multiplier is None:
-        scaled = values / groups.spread(scale)
+        scaled = values / groups.spread(divisor)
     else:
         scaled = values * groups.spread(multiplier)
     assert scaled.dtype == real

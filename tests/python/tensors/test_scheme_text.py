@@ -78,7 +78,9 @@ HINTS = {
     "w4a8": ["int4:axis=out", "int8"],
     "e5m3": ["e5m3b15_ieee"],
     "tf32": ["e8m10b127_ieee"],
-    "nf4 q4_0 Q4_K_M": [],
+    "NF_4 normalfloat4": ["nf4"],
+    "q4_1 Q4_K_M iq4_xs": ["q4_0", "q8_0", "iq4_nl"],
+    "nf3 lut4 1bit bitnet": [],
 }
 
 
