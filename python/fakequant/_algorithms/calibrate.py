@@ -12,13 +12,14 @@ import numpy as np
 from .._calibrator import Calibrator
 from .._io.files import PathLike
 from .._layers.quantizer import Quantizer
-from .._layers.ranges import Ranges, all_or_nothing, clear, distinct, naming, start_from
+from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
 from .._layers.settings import Plan
 from .._model.batches import Forward, run_batches
 from .._model.prepare import Models
+from .._model.sites import distinct
 from .._scheme import as_scheme
 from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array
+from .._tensors.arrays import Array, to_array
 from . import calibration_file
 
 _Model = TypeVar("_Model")
@@ -56,6 +57,19 @@ class _Evidence:
         return Ranges(np.reshape(sides, extremes.shape) if sides else extremes, seen)
 
 
+class _FailedElsewhereError(RuntimeError):
+    """Another rank has failed, and takes part in no further collective."""
+
+
+def _unless_failed(ranks: list[Any]) -> list[Any]:
+    for index, rank in enumerate(ranks):
+        if isinstance(rank, str):
+            raise _FailedElsewhereError(
+                f"calibrate failed on rank {index} of the group, with {rank}"
+            )
+    return ranks
+
+
 class Calibration:
     """One call of `calibrate`."""
 
@@ -89,10 +103,15 @@ class Calibration:
         if not self._targets:
             raise ValueError(
                 "nothing to calibrate: every quantizer is dynamic, so it finds its range anew on "
-                "each call, or pinned. Give weights a weight_method such as 'mse', or give activations "
-                "another observer, such as 'moving_average'."
+                "each call, or pinned. Give weights a weight_method such as 'mse', or give "
+                "activations another observer, such as 'moving_average'."
             )
         self._evidence: dict[str, _Evidence] = {}
+        self._is_repeating = False
+
+    def goes_on(self, gather: Callable[[Any], list[Any]], has_batch: bool) -> bool:
+        self._is_repeating = not has_batch
+        return any(_unless_failed(gather(has_batch)))
 
     def learned_on_ranks(self) -> list[Quantizer]:
         """Those that were calibrated, and that differ between ranks which did not pool batches."""
@@ -120,7 +139,7 @@ class Calibration:
         quantizer = self._targets[name]
         is_weight, is_first = quantizer._plan.role == "weight", name not in self._evidence
         # A weight is the same in every batch.
-        if 0 in x.shape or (is_weight and not is_first):
+        if self._is_repeating or 0 in x.shape or (is_weight and not is_first):
             return
         with naming("calibrate", name):
             x = quantizer._viewed(x)
@@ -147,13 +166,19 @@ class Calibration:
             for quantizer in self._quantizers.values():
                 vars(quantizer).pop("_listener", None)
 
-    def _merged(self, ranks: Iterable[dict[str, _Evidence] | str]) -> dict[str, _Evidence]:
+    def _merged(self, ranks: Iterable[dict[str, _Evidence]]) -> dict[str, _Evidence]:
         merged: dict[str, _Evidence] = {}
-        for index, rank in enumerate(ranks):
-            if isinstance(rank, str):
-                raise RuntimeError(f"calibrate failed on rank {index} of the group, with {rank}")
+        for rank in ranks:
             for name, evidence in rank.items():
-                if merged.setdefault(name, evidence) is not evidence:
+                # A weight is the same on every rank, and counts once.
+                if merged.setdefault(name, evidence) is not evidence and not evidence.is_weight:
+                    merged[name].merge(evidence)
+        first: dict[int, _Evidence] = {}
+        for name, evidence in merged.items():
+            # Those that share a range find it from the data of all.
+            if peers := self._targets[name]._peers:
+                merged[name] = first.setdefault(id(peers[0].quantizer), evidence)
+                if merged[name] is not evidence:
                     merged[name].merge(evidence)
         return merged
 
@@ -188,7 +213,7 @@ class Calibration:
         with self._listening():
             feed()
         for name, evidence in self._evidence.items():
-            evidence.largest = self._targets[name]._read_state()["pending"]
+            evidence.largest = np.array(to_array(name, self._targets[name].pending), np.float32)
         return self._evidence
 
     def run(self, feed: Callable[[], None], gather: Callable[[Any], list[Any]]) -> None:
@@ -196,11 +221,13 @@ class Calibration:
         with all_or_nothing(self._quantizers.values()):
             try:
                 own = self._collect(feed)
+            except _FailedElsewhereError:
+                raise
             except Exception as error:
                 # The other ranks would wait for this one for ever.
                 gather(f"{type(error).__name__}: {error}")
                 raise
-            merged = self._merged(gather(own))
+            merged = self._merged(_unless_failed(gather(own)))
             self._report_missed(merged)
             self._refuse_idle_methods(merged)
             for name, evidence in merged.items():
@@ -245,18 +272,27 @@ class Calibrating(Generic[_Layer]):
             weight_method: The same, for weights.
             forward: Called as `forward(model, batch)`, for batches of any other kind.
             progress: Whether to show a progress bar.
-            process_group: If given, its ranks pool their batches and get the same ranges.
+            process_group: If given, its ranks pool their batches and get the same ranges. The
+                default is none, or all that share a sharded model.
         """
         framework, named = self._models.framework, self._models.named_layers(model)
         framework.onload(named)
         calibration = Calibration(named, method, weight_method, percentile)
+        shards = framework.shard_groups(model)
+        groups = shards if process_group is None else [process_group]
+
+        def gather(own: Any) -> list[Any]:
+            found = [own]
+            for group in groups:
+                found = [each for rank in framework.gather(found, group) for each in rank]
+            return found
+
+        goes_on = partial(calibration.goes_on, gather) if shards else bool
+        options: dict[str, Any] = {"forward": forward, "progress": progress, "goes_on": goes_on}
         calibration.run(
-            lambda: run_batches(
-                framework, model, batches, forward=forward, progress=progress, title="Calibrating"
-            ),
-            lambda own: [own] if process_group is None else framework.gather(own, process_group),
+            lambda: run_batches(framework, model, batches, title="Calibrating", **options), gather
         )
-        learned = calibration.learned_on_ranks() if process_group is None else []
+        learned = [] if groups else calibration.learned_on_ranks()
         if learned and self._models.has_replicas(named):
             for each in learned:
                 each._started_alone = True

@@ -13,12 +13,11 @@ from .._layers.ranges import (
     Ranges,
     all_or_nothing,
     clear,
-    distinct,
     naming,
     ranges_of,
     start_from,
-    with_state,
 )
+from .._model.sites import distinct, with_state
 from .._scheme import as_scheme
 from .._tensors.arrays import Array
 

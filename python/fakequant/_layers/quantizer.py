@@ -1,7 +1,7 @@
 """A quantizer's forward pass and state. Each framework's layer supplies the primitives."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _checks, _core
@@ -152,6 +152,9 @@ class Quantizer:
 
     def _outdate(self) -> None:
         """Comes before a change that a graph which is already built would not notice."""
+
+    def _note_call(self) -> None:
+        raise NotImplementedError
 
     def _drop_gradient(self) -> None:
         raise NotImplementedError
@@ -386,21 +389,6 @@ class Quantizer:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def extra_repr(self) -> str:
-        return f"{self._plan.scheme}, {'pinned' if self._pins else 'observer=' + self._plan.observer}"
-
-
-def find_quantizers(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
-    found = {name: layer for name, layer in named_layers if isinstance(layer, Quantizer)}
-    if not found:
-        raise ValueError("model holds no quantizer; call prepare first")
-    return found
-
-
-def set_switch(named_layers: Iterable[tuple[str, Any]], switch: str, value: bool) -> None:
-    quantizers = find_quantizers(named_layers).values()
-    # First, since it may refuse.
-    for quantizer in quantizers:
-        if getattr(quantizer, switch) != _checks.flag(switch, value):
-            quantizer._outdate()
-    for quantizer in quantizers:
-        setattr(quantizer, switch, value)
+        return (
+            f"{self._plan.scheme}, {'pinned' if self._pins else 'observer=' + self._plan.observer}"
+        )

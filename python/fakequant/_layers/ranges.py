@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _core
 from .._tensors.arrays import Array
 from . import pins
-from .quantizer import NOTHING_PENDING, STATE, STORED, Quantizer, find_quantizers
+from .quantizer import NOTHING_PENDING, STATE, STORED, Quantizer
 from .settings import Settings
 
 _LARGEST = np.finfo(np.float32).max
@@ -20,19 +20,6 @@ class Ranges(NamedTuple):
     extremes: Array
     # For each group, whether it has seen data.
     seen: Array
-
-
-def distinct(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
-    """The quantizers. A shared one goes by its first name."""
-    first: dict[int, tuple[str, Quantizer]] = {}
-    for name, quantizer in find_quantizers(named_layers).items():
-        first.setdefault(id(quantizer), (name, quantizer))
-    return dict(first.values())
-
-
-def with_state(named_layers: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
-    """Those that have room for ranges."""
-    return {name: q for name, q in distinct(named_layers).items() if q._observer != "dynamic"}
 
 
 def ranges_of(observer: str, state: dict[str, Array]) -> Ranges:

@@ -16,6 +16,14 @@ class Peer(NamedTuple):
     name: str
 
 
+def _merged(weight: Tensor, kept: int | None, into: int) -> Tensor:
+    """With all axes but `kept` merged into one."""
+    shape = [-1 if axis == into else 1 for axis in range(weight.ndim)]
+    if kept is not None:
+        shape[kept] = weight.shape[kept]
+    return (weight.moveaxis(kept, -1) if kept else weight).reshape(shape)
+
+
 def extremes(quantizer: Any, x: Tensor, others: Mapping[int, Tensor] | None = None) -> Tensor:
     """A small tensor that has the ranges of the fused weight. x is the quantizer's own part.
 
@@ -24,14 +32,18 @@ def extremes(quantizer: Any, x: Tensor, others: Mapping[int, Tensor] | None = No
     library, plan = quantizer._library, quantizer._plan
     kept = None if quantizer._settings.has_one_group() else plan.axis % x.ndim
     axes, parts = [axis for axis in range(x.ndim) if axis != kept], []
+    # No few values have the mean of all.
+    by_mean = quantizer._settings.scheme.scale_rule == "mean"
     for peer in quantizer._peers:
         weight = x
         if peer.quantizer is not quantizer:
             weight = others.get(id(peer.quantizer)) if others else None
             weight = peer.layer._float_weight(peer.name) if weight is None else weight
             weight = peer.quantizer._viewed(quantizer._whole(weight, x))
-        parts += quantizer._bounds(quantizer._constant(weight), axes)
-    return library.nan_to_num(library.concat(parts, axes[0]), 0.0, 0.0, 0.0)
+        weight = quantizer._constant(weight)
+        parts += [_merged(weight, kept, axes[0])] if by_mean else quantizer._bounds(weight, axes)
+    fused = library.concat(parts, axes[0])
+    return fused if by_mean else library.nan_to_num(fused, 0.0, 0.0, 0.0)
 
 
 def largest_state(quantizer: Any) -> dict[str, Tensor]:

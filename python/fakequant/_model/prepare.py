@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 from .. import _checks
 from .._layers.prepared import Derived, Prepared, prepared_class
-from .._layers.quantizer import set_switch
 from .._layers.site import Site
 from .._layers.watch import alive
 from .._scheme import SchemeLike
@@ -17,7 +16,7 @@ from .options import Options, included
 from .patterns import Named
 from .preparation import Preparation, output_owners
 from .rules import Rules, checked
-from .sites import table
+from .sites import distinct, table
 from .summary import Summary, summarize
 
 _Model = TypeVar("_Model")
@@ -44,12 +43,26 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _set_switch(named: Named, switch: str, value: bool) -> None:
+    quantizers = distinct(named).values()
+    # First, since it may refuse.
+    for quantizer in quantizers:
+        if getattr(quantizer, switch) != _checks.flag(switch, value):
+            quantizer._outdate()
+    for quantizer in quantizers:
+        setattr(quantizer, switch, value)
+
+
 class Models(Generic[_Layer]):
     """The public functions on models, for one framework."""
 
     def __init__(self, framework: Framework, layer_type: type[_Layer]) -> None:
         self.framework, self._layer_type = framework, layer_type
         self.rules = Rules()
+        # For other libraries: what may refuse the layers that `prepare` is to change, given their
+        # ids, and what follows once `prepare` or `unprepare` is done.
+        self.checks: list[Callable[[Named, set[int]], None]] = []
+        self.followers: list[Callable[[Named], None]] = []
 
     def named_layers(self, model: object) -> Named:
         if not isinstance(model, self._layer_type):
@@ -168,6 +181,8 @@ class Models(Generic[_Layer]):
                 "DataParallel and DistributedDataParallel would not average the gradients of "
                 "learned ranges that are added now; call prepare before them"
             )
+        for check in self.checks:
+            check(named, {*outputs, *preparation.built})
         framework.before_change(named, new)
 
         for group in preparation.groups:
@@ -186,6 +201,8 @@ class Models(Generic[_Layer]):
             framework.set_class(layer, derived)
         framework.open_shortcuts(named)
         framework.close_shortcuts(named)
+        for follow in self.followers:
+            follow(named)
         framework.watch_ranks(framework.unwrapped(model))
         if may_go_around:
             framework.watch_first_run(framework.unwrapped(model))
@@ -213,6 +230,8 @@ class Models(Generic[_Layer]):
                 delattr(layer, anchor.slot)
             framework.set_class(layer, layer._plain)
         framework.open_shortcuts(named)
+        for follow in self.followers:
+            follow(named)
         for hook in {hook for row in rows for hook in row.quantizer._step_hooks}:
             hook._remove_if_idle()
         return model
@@ -223,8 +242,8 @@ class Models(Generic[_Layer]):
 
     def freeze_observers(self, model: _Layer, frozen: bool = True) -> None:
         """Stops, or restarts, every range in a model or one layer from moving."""
-        set_switch(self.named_layers(model), "frozen", frozen)
+        _set_switch(self.named_layers(model), "frozen", frozen)
 
     def enable_quantization(self, model: _Layer, enabled: bool = True) -> None:
         """Turns rounding on or off in a model or one layer. Observers see the data either way."""
-        set_switch(self.named_layers(model), "enabled", enabled)
+        _set_switch(self.named_layers(model), "enabled", enabled)

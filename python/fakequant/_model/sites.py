@@ -1,5 +1,6 @@
 """The table of a model's sites: every quantizer, with the tensor that it rounds."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._layers.experts import PerExpert
@@ -66,3 +67,23 @@ def table(named: Named) -> list[Row]:
         else:
             rows.append(Row(name, path, quantizer))
     return rows
+
+
+def find_quantizers(named: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
+    """By their paths."""
+    if not (rows := table(list(named))):
+        raise ValueError("model holds no quantizer; call prepare first")
+    return {row.path: row.quantizer for row in rows}
+
+
+def distinct(named: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
+    """The same, but one that has several paths goes by the first."""
+    first: dict[int, tuple[str, Quantizer]] = {}
+    for path, quantizer in find_quantizers(named).items():
+        first.setdefault(id(quantizer), (path, quantizer))
+    return dict(first.values())
+
+
+def with_state(named: Iterable[tuple[str, Any]]) -> dict[str, Quantizer]:
+    """Those that have room for ranges."""
+    return {path: each for path, each in distinct(named).items() if each._observer != "dynamic"}

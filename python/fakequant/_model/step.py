@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from .._layers.quantizer import NOTHING_PENDING, Quantizer
-from .._layers.ranges import with_state
 from .._layers.watch import Optimizers, Steps
 from .._tensors.adapters import Tensor
 from .prepare import Models
+from .sites import with_state
 
 
 class StepHook(ABC):
@@ -41,7 +41,7 @@ class StepHook(ABC):
         self._install(optimizer)
         self._model, self._named_layers = weakref.ref(model), models.named_layers
         trained = list(filter(optimizers.is_trained, model.parameters()))
-        self._watch = Steps(trained, self._is_awaited)
+        self._watch = Steps(trained, optimizers, self._is_awaited)
         for each in self._quantizers:
             for watch in each._watches:
                 watch.forgive()
@@ -90,7 +90,7 @@ class StepHook(ABC):
     def _is_awaited(self) -> bool:
         """Whether any range that is free to move has data to take in."""
         moving = (each for each in self._present() if each.training and each._moves())
-        return any((each._read_state()["pending"] >= 0).any() for each in moving)
+        return any((each.pending >= 0).any() for each in moving)
 
     def _start_step(self) -> None:
         for hook in self._peers():
@@ -112,7 +112,8 @@ class StepHook(ABC):
         if pending and self._ranks > 1:
             # Equal gradients never mend a difference, as between ranks that calibrated alone.
             learned = [each for each in quantizers if each._learns_from_data()]
-            shared = [t for q in learned for t in (q.range.detach(), q.count, q.history)]
+            states = [each._state() for each in learned]
+            shared = [s[name].detach() for s in states for name in ("range", "count", "history")]
             largest = self._largest(pending + shared)
             pending = largest[: len(pending)]
             for target, values in zip(shared, largest[len(pending) :], strict=True):

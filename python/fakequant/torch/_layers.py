@@ -14,10 +14,10 @@ from .. import _checks
 from .._layers import checkpoint
 from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
-from .._layers.watch import LearnedRange, Survey
-from .._model.ranks import TENSOR_PARALLEL
+from .._layers.watch import LearnedRange, name_of
+from .._model.ranks import split_refusal
 from .._tensors.arrays import Array
-from . import _compat, _observe, _shards
+from . import _observe, _shards
 from ._memory import is_traced, is_transformed
 from ._optimizers import OPTIMIZERS
 
@@ -80,7 +80,7 @@ class FakeQuantize(Standalone, nn.Module):
         first = not hasattr(self, "count")
         if self._shard is not None and shapes["range"] != self._shard.whole.shape:
             raise ValueError(
-                f"fully_shard has fixed the shape of the learned range of {self._name()}, which "
+                f"fully_shard has fixed the shape of the learned range of {name_of(self)}, which "
                 f"needs {shapes['range']}. Run the model once, or load its checkpoint, before it."
             )
         # State that is sized under inference_mode must still be able to train.
@@ -113,10 +113,6 @@ class FakeQuantize(Standalone, nn.Module):
                 "trace: run the model once in evaluation mode, or give FakeQuantize its channels"
             )
         super()._fit(shape)
-
-    def _name(self) -> str:
-        """For errors, since it takes long."""
-        return Survey(OPTIMIZERS).name(self) or "the layer"
 
     def _state(self) -> dict[str, Tensor]:
         if self._shard is not None and not self._shard.is_current:
@@ -243,19 +239,22 @@ class FakeQuantize(Standalone, nn.Module):
             range.detach().copy_(wide)
         self._write_range(wide)
 
+    def _note_call(self) -> None:
+        if not torch.compiler.is_compiling() and not self._has_run:
+            self._has_run = True
+
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             if isinstance(x, Proxy) and (path := x.tracer.path_of_module(self)):
                 return x.tracer.create_proxy("call_module", path, (x,), {})
             raise _checks.wrong_type("x", "a torch tensor for fakequant's layer", x)
         if type(x) not in _PLAIN_TYPES and _shards.is_sharded(x):
-            raise ValueError(f"cannot round the DTensor of {self._name()}: {TENSOR_PARALLEL}")
+            raise split_refusal(self)
         if not x.is_floating_point():
             raise TypeError(f"x must be float16, bfloat16, float32 or float64, got {x.dtype}")
         if x.layout is not torch.strided or x.is_nested:
             x = _strided(x)
-        if not torch.compiler.is_compiling() and not self._has_run:
-            self._has_run = True
+        self._note_call()
         y: Tensor = self._quantize(x)
         return y
 
