@@ -55,10 +55,15 @@ class Prepared(Derived):
     _weights: tuple[tuple[str, str], ...]
     _read: tuple[str, ...]
     _replica: Any
+    # The layers around it that add to its weights, as LoRA's do.
+    _adapters: tuple[Any, ...] = ()
 
     def _float_weight(self, name: str) -> Tensor:
         """What the quantizer of that weight is given."""
-        return getattr(self, name)
+        weight = getattr(self, name)
+        for adapter in self._adapters:
+            weight = adapter.merged_weight(name, weight)
+        return weight
 
     def _with_rounded_weights(self) -> Any:
         rounded = {}

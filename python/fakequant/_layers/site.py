@@ -27,6 +27,8 @@ class Site:
     transposed_groups: int | None = None
     # What `prepare`'s `include` must hold, for a site that is not rounded by default.
     include: str | None = None
+    # Why it stays in float. A weight does only under a scheme that needs to know its axes.
+    obstacle: str | None = None
     # An earlier site of the same tensor. If that has the same scheme, this one is not needed.
     unless: str | None = None
 

@@ -6,6 +6,7 @@ from typing import Any
 from .. import _checks
 from .._layers.settings import Settings
 from .._layers.site import Site
+from .._scheme import as_scheme
 from .patterns import Finder, patterns
 
 # What `include` takes, and whose scheme each has unless it is given its own.
@@ -27,11 +28,15 @@ class Options:
         if scheme is None:
             return None
         observer = values[_OBSERVERS[like]] if like in _OBSERVERS else None
+        if key == "kv_cache" and observer is None and as_scheme(scheme)._has_two_levels:
+            observer = "moving_average"  # All tokens of a cache have one tensor scale.
         rest = values["window_size"], values["estimator"], values["moving_rate"]
         return Settings.checked(scheme, observer, *rest)
 
     def settings(self, site: Site) -> Settings | None:
-        return self._settings[site.include or _SCHEMES.get(site.role, site.role)]
+        found = self._settings.get(site.include or _SCHEMES.get(site.role, site.role))
+        is_blocked = site.obstacle and found and (site.role != "weight" or found.needs_axes())
+        return None if is_blocked else found
 
     def changed(self, changes: Mapping[str, Any]) -> "Options":
         return Options({**self.values, **changes})

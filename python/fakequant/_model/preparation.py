@@ -21,7 +21,7 @@ def _prepared_already(name: str) -> ValueError:
     return ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
 
 
-def _settings_of(quantizer: Any) -> Settings | None:
+def settings_of(quantizer: Any) -> Settings | None:
     quantizer = quantizer[0] if isinstance(quantizer, PerExpert) else quantizer
     return getattr(quantizer, "_settings", None)
 
@@ -86,16 +86,20 @@ class Preparation:
         for key, options in overridden(self._defaults, overrides, finder, covered).items():
             name = self._names[key]
             self._add_layer(name, finder.layers[name], options)
+        self._add_needed(covered)
+        if has_embeddings:
+            self._cover_readers(left)
+
+    def _add_needed(self, covered: Iterable[int]) -> None:
+        """The layers that have no quantizer, but without whose `run` another's would not work."""
         for key in covered:
-            layer = finder.layers[self._names[key]]
+            layer = self._finder.layers[self._names[key]]
             is_needed = any(id(each) in self.built for each in self.coverage(layer).serves)
             if is_needed and key not in self._old:
                 self.built.setdefault(key, (self._names[key], layer, {}))
             for inner in self.coverage(layer).brings if key in self.built else ():
                 if self.coverage(inner).run and id(inner) not in self._old:
                     self.built.setdefault(id(inner), (self._names[id(inner)], inner, {}))
-        if has_embeddings:
-            self._cover_readers(left)
 
     def _add_layer(self, name: str, layer: Any, options: Options) -> None:
         chosen = [(site, options.settings(site)) for site in self.coverage(layer).sites]
@@ -108,7 +112,7 @@ class Preparation:
         if id(layer) in self._old:
             for site, settings in chosen:
                 if (
-                    _settings_of(getattr(layer, Anchor(site.role, site.name).slot, None))
+                    settings_of(getattr(layer, Anchor(site.role, site.name).slot, None))
                     != settings
                 ):
                     raise _prepared_already(name)
@@ -150,7 +154,7 @@ class Preparation:
             if key not in had:
                 site = self._output_site(layer)
                 self.outputs.append((layer, self._builder.build(name, site, settings)))
-            elif _settings_of(getattr(layer, OUTPUT_SLOT).quantizer) != settings:
+            elif settings_of(getattr(layer, OUTPUT_SLOT).quantizer) != settings:
                 raise _prepared_already(name)
 
     def _output_site(self, layer: Any) -> Site:

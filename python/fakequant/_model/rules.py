@@ -23,6 +23,14 @@ class Coverage(NamedTuple):
     absorbs: Sequence[Any] = ()
     # Sublayers that `run` calls though `forward` would not. Preparing one prepares this layer.
     serves: Sequence[Any] = ()
+    # What `summary` says of those that it absorbs.
+    why: str = ""
+    # Sublayers that need their own `run` when this layer is prepared, even if they are excluded.
+    brings: Sequence[Any] = ()
+    # Is shown the new quantizers by site, and may refuse them with ValueError.
+    check: Callable[[dict[str, Any]], None] | None = None
+    # Classes that override other methods than `forward`.
+    mixins: tuple[type, ...] = ()
 
     @property
     def anchors(self) -> tuple[Anchor, ...]:
@@ -84,7 +92,7 @@ class Rules:
             coverage = found.get(key)
             coverage = coverage if isinstance(coverage, Coverage) else Coverage(())
             for child in {*framework.bypassed(parent), *coverage.absorbs} - {*coverage.serves}:
-                found[id(child)] = f"{type(parent).__name__} does not call it"
+                found[id(child)] = coverage.why or f"{type(parent).__name__} does not call it"
         return found
 
 

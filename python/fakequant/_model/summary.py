@@ -8,6 +8,7 @@ from typing import Any
 from .._io.text import printable
 from .._layers.experts import PerExpert
 from .._layers.quantizer import Quantizer
+from . import attention
 from .framework import Framework
 from .patterns import Named, join, lineage
 from .rules import REPLACED, Coverage, Rules
@@ -49,9 +50,11 @@ class Summary:
 
 def note_run(layers: Iterable[Any]) -> None:
     """The model has run, though it may have gone around all of its quantizers."""
+    layers = list(layers)
     for layer in layers:
         if isinstance(layer, Quantizer):
             vars(layer)["_model_has_run"] = True
+    attention.check_found(layers)
 
 
 def calls(framework: Framework, named: Named) -> dict[int, bool | None]:
@@ -86,9 +89,20 @@ def _reason(found: Coverage | str | None, layer: Any, key: str) -> str:
     site = next((each for each in found.sites if each.name == key), None)
     if site is None:
         return f"the rule of {type(layer).__name__} does not name it"
+    if site.obstacle:
+        return site.obstacle
     if site.include:
         return f"excluded, or include= lacks {site.include!r}"
     return "excluded, or given no weight scheme"
+
+
+def _inputs_left(named: Named, found: dict[int, Coverage | str]) -> dict[str, str]:
+    return {
+        join(name, site.name): site.obstacle
+        for name, layer in named
+        for site in getattr(found.get(id(layer)), "sites", ())
+        if site.obstacle and site.role == "input"
+    }
 
 
 def _quantized(
@@ -149,4 +163,7 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
             left[name] = idle.get(weight) or _reason(found.get(id(layer)), layer, key)
             is_rounded = False
         rounded += sizes[parameter] * is_rounded
+    left |= attention.missed(named)
+    if any(name.rpartition(".")[2] == "input" for name in quantized):
+        left |= _inputs_left(named, found)
     return Summary(quantized, left, confirmed, sum(sizes.values()), rounded)

@@ -5,6 +5,7 @@ from typing import Any
 from paddle import nn
 
 from .._layers.site import Site
+from .._model.experts import expert_sites
 from .._model.rules import Coverage
 from . import _compat
 from ._prepare import MODELS, PADDLE, STOCK
@@ -51,6 +52,7 @@ def _recurrent(layer: Any) -> Coverage | None:
     return Coverage(sites, run_recurrent, absorbs=cells)
 
 
+MODELS.rules.add(lambda layer: expert_sites(PADDLE, layer), nn.Layer, any_forward=True)
 MODELS.rules.add(_linear, *STOCK)
 MODELS.rules.add(_bilinear, nn.Bilinear)
 MODELS.rules.add(_embedding, nn.Embedding, any_forward=True)

@@ -1,5 +1,6 @@
 """Every name that we use and PyTorch does not promise. Check each on an upgrade."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -133,6 +134,14 @@ def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
+def with_passing_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """torch.compile refuses to enter a mode in a checkpointed block, though it is left again."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return unchecked(function, *args)
+
+
 def recomputation() -> Any:
     """Changes within a checkpointed function, of either kind. A compiled graph needs no look."""
     if torch.compiler.is_compiling():
@@ -186,3 +195,17 @@ def drop_empty_hooks(layer: Any) -> None:
     for hooks in layer._forward_pre_hooks, layer._forward_hooks:
         for key in [key for key, each in hooks.items() if each is None]:
             del hooks[key]
+
+
+def grouped_products() -> list[Any]:
+    """The operators by which experts multiply their own rows, as far as they exist."""
+    found = (torch.ops.aten, "_grouped_mm"), (torch.ops.transformers, "grouped_mm_fallback")
+    return [getattr(space, name).default for space, name in found if hasattr(space, name)]
+
+
+def group_experts(layer: Any) -> None:
+    """Has experts of transformers leave a loop over those that got tokens, which no trace takes."""
+    config = vars(layer).get("config") if "has_gate" in vars(layer) else None
+    if getattr(config, "_experts_implementation", "batched_mm") != "batched_mm":
+        layer.config = copy.copy(config)
+        layer.config._experts_implementation = "grouped_mm"

@@ -241,6 +241,9 @@ class _Torch:
     def unwrapped(self, model: Any) -> Any:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             return self.unwrapped(model.module)
+        tuners = sys.modules.get("peft.tuners.tuners_utils")
+        if isinstance(model, getattr(tuners, "BaseTunerLayer", ())):
+            return model.get_base_layer()  # What is left of it after merging.
         compiler = sys.modules.get("torch._dynamo")
         is_compiled = compiler is not None and isinstance(model, compiler.OptimizedModule)
         return self.unwrapped(model._orig_mod) if is_compiled else model

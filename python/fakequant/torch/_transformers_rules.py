@@ -1,0 +1,153 @@
+"""The rules of transformers' layers, which need no import of it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._layers.site import Site
+from .._model.experts import DOWN_INPUT, expert_sites
+from .._model.rules import Coverage, own_class
+from . import _compat
+from ._prepare import MODELS, TORCH
+
+
+def _classes(*names: str) -> list[str]:
+    return [f"transformers.models.{each.split('.')[0]}.modeling_{each}" for each in names]
+
+
+def run_experts(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (quantizer := layer.down_input_quantizer) is None:
+        return layer._plain.forward(layer, *args, **kwargs)
+    from transformers.integrations import moe
+
+    _compat.follow_gate(layer, quantizer)
+    # Only these two compute all that the down projection takes in one call, which we can follow.
+    weight = layer.down_proj
+    is_aligned = not any(n * weight.element_size() % 16 for n in weight.shape[1:])
+    can_group = is_aligned and weight.dtype != torch.float64
+    wants_batches = _compat.experts_implementation(layer) == "batched_mm"
+    if can_group and not wants_batches:
+        return moe.grouped_mm_experts_forward(layer, *args, **kwargs)
+    return moe.batched_mm_experts_forward(layer, *args, **kwargs)
+
+
+def _interchangeable(layer: Any) -> Coverage:
+    """Experts that have transformers' several implementations."""
+    axes = ("expert", "in", "out") if layer.is_transposed else ("expert", "out", "in")
+    inner, width = (layer.down_proj.shape[axes.index(each)] for each in ("in", "out"))
+    names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+    sites = [Site.input(0, -1, width), *(Site.weight(name, axes) for name in names)]
+    down = replace(DOWN_INPUT, channels=inner, obstacle=None)
+    return Coverage([*sites, down, Site.gradient(-1, width)], run_experts)
+
+
+def _any(layer: Any) -> Coverage | list[Site] | None:
+    kind = own_class(TORCH, layer)
+    if {"has_gate", "has_bias", "is_transposed"} <= vars(layer).keys():
+        # A subclass may have a forward of its own, which no implementation can stand in for.
+        is_stock = hasattr(kind.forward, "__wrapped__")
+        if is_stock and getattr(getattr(layer, "down_proj", None), "ndim", 0) == 3:
+            return _interchangeable(layer)
+        return expert_sites(TORCH, layer, not layer.is_transposed)
+    is_router = "Router" in kind.__name__ and kind.__module__.startswith("transformers.")
+    return expert_sites(TORCH, layer, is_router or None)
+
+
+class _BeforeProduct(TorchFunctionMode):
+    """Rounds what `bmm` multiplies by the weight."""
+
+    def __init__(self, weight: Tensor, quantizer: Any) -> None:
+        super().__init__()
+        self.weight, self.quantizer = weight, quantizer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.bmm and args[1] is self.weight:
+            args = self.quantizer(args[0]), self.weight
+        return func(*args, **(kwargs or {}))
+
+
+def run_batched(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if layer.down_input_quantizer is None:
+        return layer._plain.forward(layer, *args, **kwargs)
+    with _BeforeProduct(layer.down_proj, layer.down_input_quantizer):
+        return layer._plain.forward(layer, *args, **kwargs)
+
+
+def _batched(layer: Any) -> Coverage:
+    _, inner, width = layer.down_proj.shape
+    weights = [Site.weight(name, ("expert", "in", "out")) for name in ("gate_up_proj", "down_proj")]
+    down = replace(DOWN_INPUT, channels=inner, obstacle=None)
+    sites = [Site.input(0, -1, width), *weights, down, Site.gradient(-1, width)]
+    return Coverage(sites, run_batched)
+
+
+def _dbrx_experts(layer: Any) -> Coverage:
+    sites = [Site.input(0, -1, layer.hidden_size), Site("sublayer", "mlp"), DOWN_INPUT]
+    return Coverage(sites, serves=[layer.mlp])
+
+
+def _dbrx_weights(layer: Any) -> list[Site]:
+    """Each is one matrix, in which the experts lie one below the other."""
+    axes = {"w1": ("out", "in"), "v1": ("out", "in"), "w2": ("in", "out")}
+    return [Site.weight(*each) for each in axes.items()]
+
+
+def _recurrent_gates(layer: Any) -> list[Site]:
+    """A matrix for each head. The input is also what the gates let through."""
+    names = "input_gate_weight", "recurrent_gate_weight"
+    weights = (Site.weight(name, ("expert", "in", "out")) for name in names)
+    return [replace(DOWN_INPUT, name="input"), *weights]
+
+
+def _mixing(layer: Any) -> list[Site]:
+    weights = [name for name, each in TORCH.own_parameters(layer).items() if each.ndim == 2]
+    return [replace(DOWN_INPUT, name="input"), *(Site.weight(w, ("out", "in")) for w in weights)]
+
+
+def _features_last(layer: Any) -> list[Site]:
+    """Whatever its stock class takes, and whatever it returns."""
+    geometry = replace(TORCH.geometry(layer), channel_axis=-1)
+    return [geometry.site("input"), geometry.site("weight")]
+
+
+MODELS.rules.add(_any, nn.Module, any_forward=True)
+MODELS.rules.add(_batched, *_classes("llama4.Llama4TextExperts"))
+MODELS.rules.add(_dbrx_experts, *_classes("dbrx.DbrxExperts"))
+MODELS.rules.add(_dbrx_weights, *_classes("dbrx.DbrxExpertGLU"))
+MODELS.rules.add(
+    lambda layer: expert_sites(TORCH, layer, out_first=True),
+    *_classes("inkling.InklingSharedExperts", "jetmoe.JetMoeParallelExperts"),
+)
+MODELS.rules.add(_recurrent_gates, *_classes("recurrent_gemma.RecurrentGemmaRglru"))
+MODELS.rules.add(
+    _mixing, *_classes("deepseek_v4.DeepseekV4HyperConnection", "deepseek_v4.DeepseekV4HyperHead")
+)
+# These have a forward of their own, which multiplies the first argument by the weight as it is.
+MODELS.rules.add(
+    lambda layer: TORCH.geometry(layer).sites(),
+    *_classes(
+        "dory.DoryLMHead",
+        "ergo.ErgoLinearWithFP32Output",
+        "falcon.FalconLinear",
+        "gemma4.Gemma4AudioCausalConv1d",
+        "moonshine_streaming.MoonshineStreamingCausalConv1d",
+        "nemotron_asr_streaming.NemotronAsrStreamingEncoderCausalConv1d",
+        "nemotron_asr_streaming.NemotronAsrStreamingEncoderCausalConv2D",
+        "perceiver.Conv2dSamePadding",
+        "voxtral_realtime.VoxtralRealtimeCausalConv1d",
+    ),
+)
+MODELS.rules.add(
+    _features_last,
+    *_classes(
+        "deepseek_v4.DeepseekV4GroupedLinear",
+        "idefics.IdeficsDecoupledLinear",
+        "lasr.LasrEncoderCTCHead",
+        "llama4.Llama4Router",
+        "parakeet.ParakeetEncoderCTCHead",
+        "phimoe.PhimoeTopKRouter",
+    ),
+)
