@@ -19,7 +19,8 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizerV2,
 )
 from paddle.jit.dy2static.program_translator import ProgramCache
-from paddle.jit.marker import not_to_static
+from paddle.jit.marker import force_dynamic as force_dynamic
+from paddle.jit.marker import not_to_static as not_to_static
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
@@ -186,6 +187,16 @@ def list_recurrent_weights(layer: Any) -> None:
 def own_parameters(layer: Any) -> dict[str, Any]:
     """Faster than `named_parameters`, for a look at every layer."""
     return layer._parameters  # type: ignore[no-any-return]
+
+
+def own_buffers(layer: Any) -> dict[str, Any]:
+    """The tensors themselves. While a graph is built, an attribute gives that graph's value."""
+    return layer._buffers  # type: ignore[no-any-return]
+
+
+def own_sublayers(layer: Any) -> dict[str, Any]:
+    """Under every name. `named_children` gives only a sublayer's first."""
+    return layer._sub_layers  # type: ignore[no-any-return]
 
 
 def hybrid_ranks(fleet: Any) -> Any:

@@ -3,52 +3,76 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+import math
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn.quant.format import ConvertibleQuantedLayer
 from paddle.quantization import BaseObserver
 
-from .._export.readers import weights_read
-from .._layers.prepared import Prepared
+from .._formats import IntFormat
+from .._layers.quantizer import _as_matrix, _from_matrix
+from .._model.patterns import join
+from .._model.readers import weights_read
+from .._model.sites import Row, table
+from .._scheme import Scheme, as_scheme
+from .._tensors.functional import quantize
+from ._compat import own_parameters, own_sublayers
 from ._copied import all_layers
 from ._deployable import NoDataError
 from ._graphs import outdate_layers
 from ._layers import PaddleQuantizer
 from ._prepare import PADDLE
 from ._quanters import RangeLayer
-from ._stock import BIT_LENGTHS, Dequantize, QuantizeDequantize, Rounding, StoredWeight, Unconverted
+from ._stock import (
+    Dequantize,
+    QuantizeDequantize,
+    Rounding,
+    StoredWeight,
+    Unconverted,
+    frozen_parameter,
+)
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
 
-@dataclass
-class _Change:
-    parent: nn.Layer
-    name: str
-    value: nn.Layer | Tensor
+# What Paddle calls the formats that its operators compute.
+_FORMATS: dict[Any, str] = {bits: f"int{bits}" for bits in range(2, 17)}
+_FORMATS |= {(4, 3): "float8_e4m3fn", (5, 2): "float8_e5m2"}
+# A layer, one of its attributes, and the new value.
+_Change = tuple[nn.Layer, str, nn.Layer | Tensor]
 
 
 def weight_name(parent: nn.Layer, name: str) -> str | None:
-    """The weight that the sublayer `name` quantizes, if it has one."""
-    if isinstance(parent, ConvertibleQuantedLayer):
-        return {quanter: weight for weight, quanter in parent.weights_to_quanters()}.get(name)
-    # A weight that is computed on each call, as by weight_norm, is rounded on each call.
-    is_weight = isinstance(parent, Prepared) and name == "weight_quantizer"
-    return "weight" if is_weight and "weight" in parent._parameters else None
+    """The weight that the sublayer `name` quantizes, in a layer of Paddle's QAT."""
+    pairs = parent.weights_to_quanters() if isinstance(parent, ConvertibleQuantedLayer) else []
+    return next((weight for weight, quanter in pairs if quanter == name), None)
+
+
+def _stored_weight(row: Row) -> Tensor | None:
+    """A weight that is computed on each call, as by weight_norm, is rounded on each call."""
+    holders = [(each.layer, each.name) for each in row.quantizer._peers if each.layer is not None]
+    if any(name not in own_parameters(layer) for layer, name in holders):
+        raise ValueError(
+            "it shares its range with a weight that is computed on each call. Remove the "
+            "weight_norm or the like first."
+        )
+    is_stored = row.layer is not None and own_parameters(row.layer).get(row.key) is not None
+    return row.weight() if is_stored else None
 
 
 def _our_rounding(parent: nn.Layer, quantizer: PaddleQuantizer, weight: Tensor | None) -> Rounding:
-    bit_length = quantizer.bit_length()
+    quantizer.bit_length()  # Refuses other schemes.
     if isinstance(quantizer, RangeLayer):
         if isinstance(parent, ConvertibleQuantedLayer):
             # Here the role is known even if the quanter never ran.
             quantizer._confirm_role(weight)
         weight = quantizer._deployed_weight()
     plan = quantizer._plan
-    return Rounding(bit_length, plan.axis, quantizer._final_range(weight), plan.transposed_groups)
+    scheme = as_scheme(plan.evaluation_scheme)
+    return Rounding(scheme, quantizer._final_range(weight), plan.transposed_groups)
 
 
 def _foreign_rounding(observer: Any) -> Rounding:
@@ -65,7 +89,7 @@ def _foreign_rounding(observer: Any) -> Rounding:
     bit_length, axis = observer.bit_length(), observer.quant_axis()
     axis = None if axis is None or axis < 0 else axis
     if (
-        bit_length not in BIT_LENGTHS
+        bit_length not in _FORMATS
         or range.ndim > 1
         or (axis is None and range.size != 1)
         or (zero_points is not None and paddle.to_tensor(zero_points).astype("bool").any())
@@ -74,27 +98,54 @@ def _foreign_rounding(observer: Any) -> Rounding:
             f"its {name} cannot be converted. Paddle's operators compute 2 to 16 bits and float8, "
             "symmetric and per tensor or per channel. Use such a fakequant.paddle.Observer."
         )
-    return Rounding(bit_length, axis, range.reshape([-1]))
+    return Rounding(Scheme(_FORMATS[bit_length], axis=axis, arithmetic="paddle"), range.flatten())
 
 
-def _changes(parent: nn.Layer, name: str, child: nn.Layer, is_read: bool) -> list[_Change]:
-    """`is_read` if other code may read the parent's weight."""
-    held = weight_name(parent, name)
-    weight = None if held is None else getattr(parent, held)
-    if not isinstance(child, PaddleQuantizer):
-        rounding = _foreign_rounding(child)
-    elif child.enabled and not (isinstance(parent, Prepared) and name == "gradient_quantizer"):
-        rounding = _our_rounding(parent, child, weight)
-    else:
-        return [_Change(parent, name, nn.Identity())]
-    if held is None or weight is None:
-        return [_Change(parent, name, QuantizeDequantize(rounding))]
+def _levels(weight: Tensor, rounding: Rounding) -> Tensor:
+    """In the smallest dtype that has them all."""
     if weight.dtype == paddle.float64:
         raise ValueError("Paddle's operators round no float64 weight: cast the model to float32")
-    keeps_floats = is_read or isinstance(parent, Prepared)
-    layer = (StoredWeight if keeps_floats else Dequantize)(rounding)
-    holder = (layer, "levels") if keeps_floats else (parent, held)
-    return [_Change(parent, name, layer), _Change(*holder, layer.adopt(weight))]
+    groups, format = rounding.transposed_groups, rounding.scheme.format
+    values = weight.detach().astype("float32")
+    is_nan = values.isnan()
+    values = values.masked_fill(is_nan, 0)
+    viewed = values if groups is None else _as_matrix(values, groups)
+    range: Any = rounding.range
+    shape = rounding.scheme._native.scale_shape(viewed.shape)
+    levels = quantize(viewed, rounding.scheme, range=range.reshape(shape)).codes
+    levels = levels if groups is None else _from_matrix(levels, values.shape, groups)
+    levels = levels if isinstance(format, IntFormat) else levels.view(str(format))
+    return levels.astype("float32").masked_fill(is_nan, math.nan) if is_nan.any() else levels
+
+
+def _changes(
+    parent: nn.Layer, name: str, row: Row | None, is_read: bool, made: dict[Any, Any]
+) -> list[_Change]:
+    """`row` is that of our quantizer. `is_read` if other code may read the parent's weight.
+
+    `made` has the levels so far, which tied weights that are rounded alike share.
+    """
+    child, held = own_sublayers(parent)[name], weight_name(parent, name)
+    weight = None if held is None else getattr(parent, held)
+    if row is None:
+        rounding = _foreign_rounding(child)
+    elif child.enabled and (isinstance(child, RangeLayer) or child._plan.role != "gradient"):
+        weight = weight if held else _stored_weight(row)
+        rounding = _our_rounding(parent, child, weight)
+    else:
+        return [(parent, name, nn.Identity())]
+    if weight is None:
+        return [(parent, name, QuantizeDequantize(rounding))]
+    ranges = np.array(rounding.range).tobytes()
+    key = id(weight), rounding.scheme, rounding.transposed_groups, ranges
+    if key not in made:
+        # A new parameter, since another layer may share the old one. That must keep its id.
+        made[key] = frozen_parameter(_levels(weight, rounding)), weight
+    levels = made[key][0]
+    if held and not is_read:
+        return [(parent, name, Dequantize(rounding, weight, held)), (parent, held, levels)]
+    layer = StoredWeight(rounding, weight, "levels")
+    return [(parent, name, layer), (layer, "levels", levels)]
 
 
 def check_eager() -> None:
@@ -113,23 +164,24 @@ def replace_quantizers(model: nn.Layer, *, will_trace: bool) -> None:
     that it ever is.
     """
     named, changes = list(model.named_sublayers(include_self=True)), []
-    read = weights_read(all_layers(model))
+    everywhere, made = all_layers(model), dict[Any, Any]()
+    read, rows = weights_read(everywhere), {row.path: row for row in table(everywhere)}
     for path, parent in named:
-        for name, child in parent._sub_layers.items():
+        for name, child in own_sublayers(parent).items():
             if isinstance(child, PaddleQuantizer | BaseObserver):
-                label = f"{path}.{name}".lstrip(".")
+                label, is_read = join(path, name), will_trace or id(parent) in read
                 try:
-                    changes += _changes(parent, name, child, will_trace or id(parent) in read)
+                    changes += _changes(parent, name, rows.get(label), is_read, made)
                 except ValueError as error:
                     is_idle = isinstance(error, NoDataError) and _may_be_idle(model, path, child)
                     if not (will_trace or is_idle):
                         raise ValueError(f"{label}: {error}") from None
-                    changes.append(_Change(parent, name, Unconverted(f"{label}: {error}")))
+                    changes.append((parent, name, Unconverted(f"{label}: {error}")))
     outdate_layers(named)
-    for change in changes:
-        setattr(change.parent, change.name, change.value)
-        if isinstance(change.parent, ConvertibleQuantedLayer):
-            change.parent.converted = True
+    for layer, name, value in changes:
+        setattr(layer, name, value)
+        if isinstance(layer, ConvertibleQuantedLayer):
+            layer.converted = True
     model.eval()
 
 

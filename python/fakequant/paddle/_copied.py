@@ -12,6 +12,7 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer
 
 from .._model.patterns import Named
 from .._model.readers import weights_read
+from ._compat import own_parameters
 
 
 def all_layers(model: nn.Layer | None) -> Named:
@@ -53,7 +54,7 @@ class CopiedModel:
         """The quanters of the weights that another layer holds too, or that other code reads."""
         named = all_layers(self._model())
         layers, read = {layer for _, layer in named}, weights_read(named)
-        uses = Counter(id(each) for layer in layers for each in layer._parameters.values())
+        uses = Counter(id(each) for layer in layers for each in own_parameters(layer).values())
         return {
             quanter
             for quanter, (layer, weight) in self.holders.items()

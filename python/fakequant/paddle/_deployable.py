@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,8 +13,10 @@ from paddle import Tensor
 from paddle.quantization import BaseQuanter
 
 from .._export.deployed import has_seen_data
+from .._formats import IntFormat
 from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
+from .._layers.sharing import largest_state
 from .._scheme import Scheme
 from .._tensors.functional import quantize
 from ._copied import CopiedModel
@@ -33,10 +36,19 @@ class Deployable(Quantizer):
     def _describe(self) -> str:
         return f"the '{self._settings.scheme}' quantizer"
 
+    def _rounds_as_qat(self) -> bool:
+        """As Paddle's own quanters do in training, which its operators can do too."""
+        scheme = self._settings.scheme
+        is_narrow = isinstance(scheme.format, IntFormat) and scheme.format.narrow
+        return is_narrow and (scheme.rounding, scheme.arithmetic) == ("nearest_away", "paddle")
+
     def bit_length(self) -> int | tuple[int, int]:
         """An integer's bits, or float8's exponent and mantissa bits."""
-        bits = stock_bit_length(self._settings.scheme)
-        if bits is None:
+        scheme = self._settings.scheme
+        if self._rounds_as_qat():
+            wide = IntFormat(scheme.format.bits)
+            scheme = dataclasses.replace(scheme, format=wide, rounding="nearest_even")
+        if (bits := stock_bit_length(scheme)) is None:
             raise ValueError(
                 f"{self._describe()} cannot be converted. Paddle's operators compute int2 to "
                 "int16, float8_e4m3fn and float8_e5m2, symmetric and per tensor or per channel, "
@@ -54,17 +66,20 @@ class Deployable(Quantizer):
 
     def _final_range(self, weight: Tensor | None) -> Tensor | None:
         """The range to deploy, or None if it is found anew for each input."""
-        if weight is not None and self._follows_weight():
+        if self._pins:
+            found: Any = self.pinned_range
+        elif weight is not None and self._follows_weight():
             # A range does not depend on the format, and this one has a code for NaN.
             scheme = Scheme("float8_e5m2", axis=self._plan.axis, arithmetic="paddle")
-            found: Any = quantize(self._viewed(weight.detach()), scheme).range
+            found = quantize(self._shown(self._viewed(weight.detach())), scheme).range
         elif self._plan.observer == "dynamic":
             return None
         elif not has_seen_data(self):
             raise NoDataError(f"{self._describe()} has seen no data: train or calibrate it first")
         else:
             # Through the observer, which keeps a learned range positive.
-            found = observe(self.count, "int8:axis=0", self._observer, "evaluate", self._state())[0]
+            state = largest_state(self)
+            found = observe(self.count, "int8:axis=0", self._observer, "evaluate", state)[0]
         final: Tensor = found.reshape([-1]).astype("float32")
         return final
 
@@ -138,6 +153,8 @@ class Convertible(Deployable, BaseQuanter):
         bits, axis = self.bit_length(), self._plan.axis
         if not isinstance(bits, int) and not self.scales().all():
             return "is float8 with a range of 0, which Paddle's converted layers divide by"
+        if self._rounds_as_qat():
+            return "rounds ties away from 0, and Paddle's converted layers round them to even"
         if not self.enabled:
             return "is turned off, but Paddle's converter would turn it on"
         if axis is not None and axis < 0 and len(self._input_ranks) > 1:

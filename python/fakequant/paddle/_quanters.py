@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.base.framework import EagerParamBase
-from paddle.jit.marker import force_dynamic, not_to_static
 from paddle.quantization import BaseObserver
 
 from .._layers.settings import Settings
 from .._layers.site import Site
 from .._tensors.adapters import FLOAT_DTYPES
 from .._tensors.arrays import Array
+from ._compat import force_dynamic, not_to_static, own_buffers
 from ._deployable import Convertible
 from ._layers import PaddleQuantizer, check_input, in_static_mode
 from ._plugin import TENSOR_TYPES, dtype_name
@@ -67,7 +66,7 @@ class RangeLayer(PaddleQuantizer, Convertible):
     def _is_like_weight(self, x: Tensor) -> bool:
         weight = self._weight()
         # An input can be a parameter too, but seldom one of the weight's shape.
-        is_parameter = isinstance(x, EagerParamBase) or getattr(x, "is_parameter", False)
+        is_parameter = isinstance(x, nn.Parameter) or getattr(x, "is_parameter", False)
         return x is weight or (is_parameter and weight is not None and x.shape == weight.shape)
 
     def _plan_for(self, is_weight: bool) -> None:
@@ -104,13 +103,13 @@ class RangeLayer(PaddleQuantizer, Convertible):
             self._planned = True
             self._store_role(self._plan.role == "weight", x.ndim)
         is_weight = self._plan.role == "weight"
-        if is_weight and isinstance(x, EagerParamBase) and x is not self._weight():
+        if is_weight and isinstance(x, nn.Parameter) and x is not self._weight():
             self._live_weight = (x,)
 
     def _store_role(self, is_weight: bool, rank: int) -> None:
         role = _WEIGHT if is_weight else _INPUT
-        if "role" in self._buffers:
-            overwrite(self._buffers["role"], np.array([role, rank], np.int64))
+        if "role" in own_buffers(self):
+            overwrite(own_buffers(self)["role"], np.array([role, rank], np.int64))
 
     def _load(self, entries: dict[str, Array], _: object = None) -> None:
         super()._load(entries)
@@ -122,7 +121,7 @@ class RangeLayer(PaddleQuantizer, Convertible):
         role = np.rint(role).astype(np.int64)
         # A checkpoint from before any data leaves the role: a built graph would never relearn it.
         if role[0] != _UNKNOWN:
-            overwrite(self._buffers["role"], role)
+            overwrite(own_buffers(self)["role"], role)
             self._planned = False
 
     def _take_role(self, role: Array) -> None:

@@ -66,6 +66,15 @@ def test_a_weight_that_holds_nan_stays_in_float32(tmp_path):
     assert_saved(tmp_path / "model", model, 1)
 
 
+def test_a_checkpoint_with_nan_reaches_a_graph_that_was_built():
+    converted = paddle.jit.to_static(fqp.convert(linear("int8")), SPEC, full_graph=True)
+    assert not converted(paddle.eye(64)).isnan().any()
+    state = converted.state_dict()
+    state["0.weight_quantizer.levels"] = paddle.full([64, 256], np.nan)
+    converted.set_state_dict(state)
+    assert converted(paddle.eye(64)).isnan().all()
+
+
 def test_export_gives_what_was_trained(tmp_path):
     model = nn.Conv2D(1, 1, 1, bias_attr=False)
     model.weight.set_value(paddle.full([1, 1, 1, 1], 127.0))

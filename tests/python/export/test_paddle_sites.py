@@ -34,20 +34,22 @@ class First(nn.Sequential):
         return self[0](x)[0]
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: nn.LSTM(4, 64, 2, "bidirect"),
-        lambda: nn.GRU(4, 64),
-        lambda: nn.LSTM(4, 64, bias_hh_attr=False),
-        lambda: nn.RNN(nn.GRUCell(4, 64)),
-    ],
-    ids=["fused LSTM", "fused GRU", "LSTM of cells", "loop"],
-)
+@pytest.mark.parametrize("build", [lambda: nn.LSTM(4, 64, 2, "bidirect"), lambda: nn.GRU(4, 64)])
 def test_recurrent_weights_take_a_byte(build, tmp_path):
     model = prepared(First(build()), SEQUENCES)
     spec = [InputSpec([None, None, 4])]
     assert stored_bytes(model, tmp_path, SEQUENCES, spec) < 1.5 * size(model)
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.RNN(nn.GRUCell(4, 64)), lambda: nn.LSTM(4, 256, proj_size=16)]
+)
+def test_a_loop_over_a_cell(build, tmp_path):
+    """Paddle's default predictor never leaves such a loop, in a float model either."""
+    model, x = prepared(First(build()), SEQUENCES).eval(), tensor(SEQUENCES)
+    fqp.export(model, tmp_path / "model", [InputSpec([None, None, 4])])
+    assert (tmp_path / "model.pdiparams").stat().st_size < 2 * size(model)
+    assert_same(paddle.jit.load(str(tmp_path / "model"))(x), model(x))
 
 
 class Mixture(nn.Layer):
@@ -101,6 +103,28 @@ class Gated(nn.Layer):
 def test_siblings_keep_their_shared_ranges(observer, tmp_path):
     options = {"observer": observer, "weight_observer": observer, "share": [("gate", "up")]}
     stored_bytes(prepared(Gated(), SEQUENCES, weight="int4", **options), tmp_path, SEQUENCES)
+
+
+class Decoder(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiHeadAttention(4, 2)
+
+    def forward(self, x):
+        cache = self.attention.gen_cache(x[:, :3], type=nn.MultiHeadAttention.Cache)
+        _, cache = self.attention(x[:, :3], cache=cache)
+        return self.attention(x[:, 3:], cache=cache)[0]
+
+
+@pytest.mark.parametrize("include", ["all", {"kv_cache": "float8_e4m3fn:axis=1"}])
+def test_attentions_operands_and_cache(include, tmp_path):
+    stored_bytes(prepared(Decoder(), SEQUENCES, include=include), tmp_path, SEQUENCES)
+
+
+def test_a_cache_in_blocks_is_refused():
+    model = prepared(Decoder(), SEQUENCES, include={"kv_cache": "int4:block=2"})
+    with pytest.raises(ValueError, match=r"^attention\.key_cache_quantizer: .* cannot be conv"):
+        fqp.convert(model)
 
 
 def test_a_range_that_is_shared_with_a_computed_weight_is_refused():

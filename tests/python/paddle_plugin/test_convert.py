@@ -102,9 +102,13 @@ def test_a_weight_keeps_its_bits_after_saving(scheme, tmp_path):
     converted = fqp.convert(model)
     for index in 0, 3:
         levels, quanter = converted[index].weight, converted[index].weight_quanter
+        assert levels.element_size() == 1
+        levels = converted.state_dict()[f"{index}.weight"]
         assert float(levels.abs().max()) == {"int8": 127, "int4": 7}.get(scheme[:4], 448)
         loaded = save_and_load(quanter, tmp_path / str(index), levels.shape)
-        assert_same(loaded(levels), model[index].weight_quanter(model[index].weight))
+        # An integer has no -0.
+        expected = model[index].weight_quanter(model[index].weight)
+        assert_same(loaded(levels), expected + 0.0 if "int" in scheme else expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
@@ -254,7 +258,7 @@ def test_other_quanters_stay():
     model.eval()
     expected = model(images(9))
     assert fqp.convert(model, inplace=True) is model
-    assert float(model[0].weight.abs().max()) == 7
+    assert np.abs(array(model[0].weight)).max() == 7
     assert_same(fqp.convert(model)(images(9)), expected)
 
 
