@@ -148,7 +148,7 @@ class Settings:
 
     def state_shapes(self, observer: str, groups: int) -> dict[str, tuple[int, ...]]:
         extremes = (groups,) if self.scheme.symmetric else (2, groups)
-        has_window = observer == "window"
+        has_window = _core.OBSERVERS[observer]
         history = (self.window_size if has_window else 1, *extremes)
         if (size := 4 * math.prod(history)) > _STATE_LIMIT:
             remedy = "a smaller window_size, or another observer" if has_window else "fewer ranges"

@@ -10,16 +10,25 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
-from paddle.jit.marker import force_dynamic, not_to_static
 
 from .._layers import checkpoint
 from .._layers.calls import Calls, sample_indices
-from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
+from .._layers.quantizer import NOTHING_PENDING, PINNED, STATE, STORED
 from .._layers.standalone import Standalone
+from .._model.ranks import split_refusal
 from .._tensors.adapters import FLOAT_DTYPES
 from .._tensors.arrays import Array
-from . import _graphs
-from ._compat import ExactState, incoming_checkpoint, is_in_backward, is_tracing
+from . import _fleet, _graphs
+from ._compat import (
+    ExactState,
+    force_dynamic,
+    incoming_checkpoint,
+    is_in_backward,
+    is_tracing,
+    not_to_static,
+    own_buffers,
+    own_parameters,
+)
 from ._deployable import Deployable
 from ._observe import fold, observe, training_seed
 from ._optimizers import OPTIMIZERS
@@ -64,7 +73,8 @@ class PaddleQuantizer(Deployable, ExactState):
 
     def _tensor(self, name: str) -> Tensor:
         """Part of the state itself, even while a static graph is being built."""
-        tensor: Tensor = self._buffers[name] if name in self._buffers else self._parameters[name]
+        buffers = own_buffers(self)
+        tensor: Tensor = buffers[name] if name in buffers else own_parameters(self)[name]
         return tensor
 
     def _groups(self) -> int:
@@ -78,9 +88,9 @@ class PaddleQuantizer(Deployable, ExactState):
                 # A program has no buffers. Its startup program fills parameters.
                 fill = nn.initializer.Constant(value)
                 options = paddle.ParamAttr(initializer=fill, trainable=is_learned)
-                self._parameters[name] = self.create_parameter(list(shape), options, "float32")
+                own_parameters(self)[name] = self.create_parameter(list(shape), options, "float32")
                 continue
-            if name not in self._buffers and name not in self._parameters:
+            if name not in own_buffers(self) and name not in own_parameters(self):
                 if is_learned:
                     zeros = nn.initializer.Constant()
                     self.range = self.create_parameter([1], None, "float32", False, zeros)
@@ -115,6 +125,17 @@ class PaddleQuantizer(Deployable, ExactState):
             return self._calls.recall(sample) or self._observe(x, "evaluate")
         return self._calls.note(sample, self._observe(x, "store"))
 
+    def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        is_pooled = self._is_pooled and _fleet.groups()
+        return self._observe(x, "store") if is_pooled else super()._start_among_ranks(x)
+
+    def _switch(self, enabled: bool, frozen: bool, held: bool) -> None:
+        changes = (enabled and not frozen) != (self._enabled and not self._frozen)
+        super()._switch(enabled, frozen, held)
+        if changes and self._observer == "learned" and _fleet.groups():
+            # Fleet makes up a gradient of zeros, to which an optimizer adds momentum and decay.
+            self.range.stop_gradient = frozen or not enabled
+
     def _seed(self) -> Tensor | None:
         return training_seed()
 
@@ -129,10 +150,15 @@ class PaddleQuantizer(Deployable, ExactState):
         return super()._bounds(x if x.dtype == paddle.float64 else x.astype("float32"), axes)
 
     def _observe(self, x: Tensor, mode: str, state: Any = None) -> tuple[Tensor, Tensor]:
-        return observe(x, self._plan.evaluation_scheme, self._observer, mode, state or self._state())
+        rule = self._settings.rule(self._observer)
+        return observe(x, self._plan.evaluation_scheme, rule, mode, state or self._state())
 
     def _read_state(self) -> dict[str, Array]:
-        return {name: np.array(self._tensor(name)) for name in (*self._buffers, *self._parameters)}
+        own = own_buffers(self) | own_parameters(self)
+        return {name: np.array(each) for name, each in own.items() if name not in checkpoint.PINS}
+
+    def _add_buffer(self, name: str, values: Array) -> None:
+        self.register_buffer(name, paddle.to_tensor(values))
 
     def _write_state(self, state: dict[str, Array]) -> None:
         self._has_started = self._started_alone = False
@@ -144,7 +170,7 @@ class PaddleQuantizer(Deployable, ExactState):
             range.clear_gradient(False)
 
     def _fold(self, extremes: Tensor) -> None:
-        fold(extremes, self._observer, self._state())
+        fold(extremes, self._settings.rule(self._observer), self._state())
 
     def _with_gradients(self, first: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
         with keeping_dtypes():
@@ -161,10 +187,11 @@ class PaddleQuantizer(Deployable, ExactState):
     def _load_header(self, values: Array) -> None:
         """For loaders that set each entry of the model's own state_dict."""
         new = checkpoint.migrated(self, {checkpoint.HEADER: values})
-        if self._observer == "dynamic" != self._observer_if(new.held):
+        gets_pins = new.pins.given() and not self._pins
+        if gets_pins or self._observer == "dynamic" != self._observer_if(new.held):
             raise ValueError(
-                f"the checkpoint has a calibrated range for {self._describe()}, which has no entry "
-                "for one yet. Load it with set_state_dict."
+                f"the checkpoint has a calibrated range or pinned scales for {self._describe()}, "
+                "which has no entry for them yet. Load it with set_state_dict."
             )
         checkpoint.restore(self, new)
 
@@ -185,7 +212,9 @@ class PaddleQuantizer(Deployable, ExactState):
                 shapes = {name: each for name, each in shapes.items() if name not in STORED}
             else:
                 # So that they are listed as missing.
-                shapes |= {name: [] for name in own if name not in (*entries, "share")}
+                optional = *entries, "share", *checkpoint.PINS
+                shapes |= {name: [] for name in own if name not in optional}
+            shapes |= {PINNED + n: [] for n in new.pins.given() if PINNED + n not in entries}
         for index, (name, shape) in enumerate(shapes.items()):
             load = partial(self._load, entries) if index == 0 else lambda _: None
             state[prefix + name] = Receiver(getattr(own.get(name), "name", ""), shape, load)
@@ -209,6 +238,8 @@ class FakeQuantize(Standalone, PaddleQuantizer):
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Tensor) and x.is_dist():
+            raise split_refusal(self)
         check_input(x)
         self._note_call()
         y: Tensor = self._quantize(x)
