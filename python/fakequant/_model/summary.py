@@ -25,7 +25,7 @@ class Summary:
     quantized: dict[str, str]
     """From a name such as "fc.weight" or "fc.input" to its scheme and observer."""
     left: dict[str, str]
-    """From the name of each weight that stays in float to the reason. Biases are not listed."""
+    """From each weight that stays in float to the reason. Bias vectors are not listed."""
     confirmed: bool
     """Whether the model has run. Only then can `left` hold a layer that its parent goes around."""
     parameters: int
@@ -83,7 +83,13 @@ def _weight_name(name: str) -> str:
     return ".".join([*parts[:-1], "weight"]) if parts[-1] in _WEIGHT_PARTS else name
 
 
+def _is_bias(key: str) -> bool:
+    return "bias" in key.split("_")
+
+
 def _reason(found: Coverage | str | None, layer: Any, key: str) -> str:
+    if _is_bias(key):
+        return "it is a bias"
     if not isinstance(found, Coverage):
         return found or f"{type(layer).__name__} has no rule; see register_rule"
     site = next((each for each in found.sites if each.name == key), None)
@@ -140,12 +146,14 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
     # The parameters of quantizers are no weights.
     internal = {n for n, each in named if isinstance(each, Quantizer) or framework.rounding(each)}
     holders: dict[int, list[str]] = {}
-    sizes = {}
+    sizes, is_matrix = {}, {}
     for name, layer in named:
         if internal.isdisjoint(lineage(name)):
             for key, parameter in framework.own_parameters(layer).items():
                 holders.setdefault(id(parameter), []).append(join(name, key))
-                sizes[id(parameter)] = math.prod(framework.shape(parameter))
+                shape = framework.shape(parameter)
+                sizes[id(parameter)] = math.prod(shape)
+                is_matrix[id(parameter)] = sum(each > 1 for each in shape) > 1
 
     left, rounded = {}, 0
     for parameter, names in holders.items():
@@ -157,7 +165,7 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
             # A layer may list a sublayer's parameter, as a Paddle LSTM does those of its cells.
             is_alias = any(at in lineage(owner) or owner in lineage(at) for at in in_use)
             is_alias = is_alias and not isinstance(found.get(id(layers.get(owner))), Coverage)
-            if weight in quantized or is_alias or "bias" in key.split("_"):
+            if weight in quantized or is_alias or (_is_bias(key) and not is_matrix[parameter]):
                 continue
             layer = layers.get(owner, layers[name.rpartition(".")[0]])
             left[name] = idle.get(weight) or _reason(found.get(id(layer)), layer, key)

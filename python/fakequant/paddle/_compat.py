@@ -13,14 +13,16 @@ import paddle
 from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
+from paddle.base.framework import EagerParamBase
 from paddle.base.proto import framework_pb2
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
 )
-from paddle.jit.dy2static.program_translator import ProgramCache
+from paddle.jit.dy2static.program_translator import ProgramCache, ProgramTranslator, StaticFunction
 from paddle.jit.marker import force_dynamic as force_dynamic
 from paddle.jit.marker import not_to_static as not_to_static
+from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
@@ -252,3 +254,57 @@ def attention_operands(layer: Any, query: Tensor, key: Tensor, value: Tensor, ca
 def additive_mask(mask: Tensor, dtype: Any) -> Tensor:
     """As MultiHeadAttention reads a mask of any dtype."""
     return paddle.nn.layer.transformer._convert_attention_mask(mask, dtype)
+
+
+def remove_post_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
+    """A handle would not follow the layer into a copy or a pickle."""
+    hooks = layer._forward_post_hooks
+    for key in [key for key, each in hooks.items() if each in functions]:
+        del hooks[key]
+
+
+def remove_running_hook(layer: Any, function: Callable[..., Any]) -> None:
+    """If it is the last. Paddle is looping over the hooks, which only that leaves intact."""
+    hooks = layer._forward_post_hooks
+    if next(reversed(hooks.values()), None) is function:
+        hooks.popitem()
+
+
+# Batch norm keeps these as parameters.
+STATISTICS = "_mean", "_variance"
+
+
+def convolution(layer: Any) -> tuple[str, int, int, int]:
+    """Its data format, input and output channels, and groups."""
+    return layer._data_format, layer._in_channels, layer._out_channels, layer._groups
+
+
+def is_loaded_program(layer: Any) -> bool:
+    return isinstance(layer, PirTranslatedLayer)
+
+
+def inside_static(forward: Any) -> Any:
+    """What `to_static` was given, or else `forward` itself."""
+    return forward.dygraph_function if isinstance(forward, StaticFunction) else forward
+
+
+def static_like(wrapper: Any, forward: Any) -> Any:
+    """`forward` under the same `to_static` as `wrapper`, or None if that has none."""
+    if not isinstance(wrapper, StaticFunction):
+        return None
+    return type(wrapper)(forward, wrapper._input_spec, **wrapper._kwargs)
+
+
+def is_to_static_enabled() -> bool:
+    return bool(ProgramTranslator().enable_to_static)
+
+
+def place_of(parameter: Any) -> Any:
+    """None for a lazy parameter, and for one of a static program."""
+    is_placed = isinstance(parameter, EagerParamBase) and has_values(parameter)
+    return parameter.place if is_placed else None
+
+
+def inside_parallel(wrapper: Any) -> Any:
+    """The model in a DataParallel, or in one of Fleet's wrappers."""
+    return wrapper._layers

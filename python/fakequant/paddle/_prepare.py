@@ -10,13 +10,9 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
 from paddle.distributed.fleet.meta_parallel import ShardingParallel
 from paddle.incubate.nn import FusedLinear
-from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
-from paddle.jit.marker import force_dynamic
-from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.nn.quant import quant_layers
 from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter
 from paddle.quantization import BaseObserver, BaseQuanter
@@ -62,29 +58,18 @@ class Experts(PerExpert, nn.LayerList):
 
 
 class _SameItems(SameItems):
-    _sub_layers: dict[str, Any]
-
     def _sublayers(self) -> dict[str, Any]:
-        return self._sub_layers
+        return _compat.own_sublayers(self)
 
     def _slice(self, items: Named) -> Any:
         # Paddle numbers the items of a slice anew.
         return self._plain(*[each for _, each in items])
 
 
-@force_dynamic
+@_compat.force_dynamic
 def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> Any:
     note_run(model.sublayers())
-    hooks = model._forward_post_hooks
-    # Paddle is looping over the hooks, which only the removal of the last leaves intact.
-    if next(reversed(hooks.values()), None) is _note_first_run:
-        hooks.popitem()
-
-
-def _remove_hook(layer: nn.Layer, hook: Any) -> None:
-    hooks = layer._forward_post_hooks
-    for key in [key for key, each in hooks.items() if each is hook]:
-        del hooks[key]
+    _compat.remove_running_hook(model, _note_first_run)
 
 
 class _Paddle:
@@ -94,9 +79,8 @@ class _Paddle:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))
 
     def own_parameters(self, layer: nn.Layer) -> dict[str, Any]:
-        # Batch norm keeps its statistics as parameters.
         own = layer.named_parameters(include_sublayers=False, remove_duplicate=False)
-        return {name: each for name, each in own if name not in ("_mean", "_variance")}
+        return {name: each for name, each in own if name not in _compat.STATISTICS}
 
     def shape(self, parameter: Any) -> Sequence[int]:
         return list(parameter.shape)
@@ -111,19 +95,15 @@ class _Paddle:
             )
             inputs, outputs = layer.weight.shape[:: -1 if out_first else 1]
             return Geometry(-1, inputs, outputs, out_first)
-        return Geometry(
-            -1 if layer._data_format.endswith("C") else 1,
-            layer._in_channels,
-            layer._out_channels,
-            out_first=not isinstance(layer, _TRANSPOSED),
-            groups=layer._groups,
-        )
+        layout, inputs, outputs, groups = _compat.convolution(layer)
+        axis = -1 if layout.endswith("C") else 1
+        return Geometry(axis, inputs, outputs, not isinstance(layer, _TRANSPOSED), groups)
 
     def obstacle(self, layer: Any) -> str | None:
         if getattr(layer, "skip_quant", False) is True:
             return "it has skip_quant=True"
         _fleet.check_not_split(layer)
-        if isinstance(layer, PirTranslatedLayer):
+        if _compat.is_loaded_program(layer):
             return "it is a loaded static program; prepare the model that it was made from"
         if isinstance(layer, ConvertibleQuantedLayer):
             return "paddle.quantization has taken it over, and no quanter rounds its weight"
@@ -146,8 +126,7 @@ class _Paddle:
         return []
 
     def inner_forward(self, layer: nn.Layer) -> Any:
-        forward = layer.forward
-        return forward.dygraph_function if isinstance(forward, StaticFunction) else forward
+        return _compat.inside_static(layer.forward)
 
     def own_class(self, layer: nn.Layer) -> type:
         return type(layer)
@@ -160,8 +139,8 @@ class _Paddle:
             return
         # to_static leaves a bound method on the layers that it has looked at.
         del layer.forward
-        if isinstance(wrapper, StaticFunction):
-            layer.forward = type(wrapper)(layer.forward, wrapper._input_spec, **wrapper._kwargs)
+        if (static := _compat.static_like(wrapper, layer.forward)) is not None:
+            layer.forward = static
 
     def output_mixins(self, layer: nn.Layer) -> tuple[type, ...]:
         return (_SameItems,) if isinstance(layer, nn.Sequential) else ()
@@ -188,10 +167,7 @@ class _Paddle:
         model.register_forward_post_hook(_note_first_run)
 
     def device(self, around: list[Any]) -> Any:
-        parameter = next((each for _, each in around[0].named_parameters()), None)
-        # A lazy parameter, and one of a static program, has no place yet.
-        is_placed = isinstance(parameter, EagerParamBase) and parameter._is_initialized()
-        return parameter.place if parameter is not None and is_placed else None
+        return _compat.place_of(next((each for _, each in around[0].named_parameters()), None))
 
     def blank_copy(self, quantizer: Any) -> Any:
         is_plain = quantizer._observer != "learned" and paddle.in_dynamic_mode()
@@ -213,18 +189,17 @@ class _Paddle:
 
     def detach_output(self, layer: nn.Layer) -> None:
         delattr(layer, OUTPUT_SLOT)
-        _remove_hook(layer, quantize_output)
+        _compat.remove_post_hooks(layer, quantize_output)
 
     def close_shortcuts(self, named: Named) -> None:
         """Paddle's layers have none."""
 
     def open_shortcuts(self, named: Named) -> None:
         for _, layer in named:
-            _remove_hook(layer, _note_first_run)
-            _remove_hook(layer, _fleet.after_call)
+            _compat.remove_post_hooks(layer, _note_first_run, _fleet.after_call)
 
     def unwrapped(self, model: Any) -> Any:
-        return model._layers if isinstance(model, _REPLICATED) else model
+        return _compat.inside_parallel(model) if isinstance(model, _REPLICATED) else model
 
     def is_grad_enabled(self) -> bool:
         return paddle.is_grad_enabled()
@@ -234,7 +209,7 @@ class _Paddle:
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
-        was_enabled = ProgramTranslator().enable_to_static
+        was_enabled = _compat.is_to_static_enabled()
         try:
             paddle.jit.enable_to_static(False)
             yield

@@ -1,8 +1,10 @@
 """Every name that we use and PyTorch does not promise. Check each on an upgrade."""
 
 import copy
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -209,3 +211,97 @@ def group_experts(layer: Any) -> None:
     if getattr(config, "_experts_implementation", "batched_mm") != "batched_mm":
         layer.config = copy.copy(config)
         layer.config._experts_implementation = "grouped_mm"
+
+
+def remove_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
+    """Of a call. A handle would not follow the module into a copy or a pickle."""
+    for hooks in layer._forward_pre_hooks, layer._forward_hooks:
+        for key in [key for key, each in list(hooks.items()) if each in functions]:
+            hooks.pop(key, None)
+
+
+def own_sublayers(layer: Any) -> dict[str, Any]:
+    """The module's very dict."""
+    return layer._modules  # type: ignore[no-any-return]
+
+
+def is_lazy(layer: Any) -> bool:
+    """A lazy layer of the user's may keep its class after its first call, but not this hook."""
+    return "_initialize_hook" in vars(layer)
+
+
+def is_compiled_function(value: object) -> bool:
+    return isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable")
+
+
+def is_compiled_in_place(layer: Any) -> bool:
+    """By `Module.compile`."""
+    return layer._compiled_call_impl is not None
+
+
+def has_compiler() -> bool:
+    """Importing it takes seconds, and a compiled model has done so."""
+    return "torch._dynamo" in sys.modules
+
+
+def inside_compiled(model: Any) -> Any:
+    """The module that `torch.compile` was given, or None if this is no such wrapper."""
+    is_wrapper = has_compiler() and isinstance(model, torch._dynamo.OptimizedModule)
+    return model._orig_mod if is_wrapper else None
+
+
+def own_buffers(layer: Any) -> dict[str, Any]:
+    """The module's very dict."""
+    return layer._buffers  # type: ignore[no-any-return]
+
+
+def is_replica(layer: Any) -> bool:
+    """Whether DataParallel has made it for one call."""
+    return hasattr(layer, "_is_replica")
+
+
+def is_script_tracing() -> bool:
+    """torch.compile can follow this, and it is cheaper than `torch.jit.is_tracing`."""
+    return torch._C._is_tracing()
+
+
+def makes_fake_tensors() -> bool:
+    return type(torch.empty(0)) is torch._subclasses.FakeTensor
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    """In the order in which torch.export makes inputs of them."""
+    return [each for each in torch.utils._pytree.tree_leaves(nest) if torch.is_tensor(each)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, nest)
+
+
+class StatefulModule(torch.nn.Module):
+    """Has a say in conversions such as `to`, and in `load_state_dict`.
+
+    Conversions have no public hook, and one for loading would be missing from older pickles.
+    """
+
+    def _convert(self, apply: Callable[[Any], Any], conversion: Any) -> None:
+        """`apply` runs a function such as `conversion` on its parameters and buffers."""
+        raise NotImplementedError
+
+    def _receive(self, state: dict[str, Any], prefix: str) -> None:
+        """May edit the entries before torch loads them, or refuse them with ValueError."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        apply: Any = super()._apply
+        self._convert(lambda each: apply(each, recurse), fn)
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        state, prefix, *_, errors = arguments
+        try:
+            self._receive(state, prefix)
+        except ValueError as error:
+            errors.append(f"cannot load the quantizer {prefix.rstrip('.')}: {error}")
+        else:
+            super()._load_from_state_dict(*arguments, **keywords)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -45,10 +45,8 @@ class Experts(PerExpert, nn.ModuleList):
 
 
 class _SameItems(SameItems):
-    _modules: dict[str, Any]
-
     def _sublayers(self) -> dict[str, Any]:
-        return self._modules
+        return _compat.own_sublayers(self)
 
 
 def _keep_slow_path(module: nn.Module, inputs: Any) -> None:
@@ -58,12 +56,7 @@ def _keep_slow_path(module: nn.Module, inputs: Any) -> None:
 def _note_first_run(model: nn.Module, inputs: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
         note_run(model.modules())
-        _remove_hook(model._forward_hooks, _note_first_run)
-
-
-def _remove_hook(hooks: dict[int, Any], hook: Any) -> None:
-    for key in [key for key, each in list(hooks.items()) if each is hook]:
-        hooks.pop(key, None)
+        _compat.remove_hooks(model, _note_first_run)
 
 
 class _Torch:
@@ -85,8 +78,7 @@ class _Torch:
         return next((each for each in classes if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
-        # A lazy layer of the user's may keep its class, but not this hook.
-        if "_initialize_hook" in vars(layer):
+        if _compat.is_lazy(layer):
             raise ValueError("a lazy layer must run once first")
         if isinstance(layer, nn.Linear):
             return Geometry(-1, layer.in_features, layer.out_features, out_first=True)
@@ -125,9 +117,9 @@ class _Torch:
             name
             for owner in (layer, *type(layer).__mro__)
             for name, each in vars(owner).items()
-            if isinstance(each, FunctionType) and hasattr(each, "_torchdynamo_orig_callable")
+            if _compat.is_compiled_function(each)
         }
-        if "forward" in methods or layer._compiled_call_impl is not None:
+        if "forward" in methods or _compat.is_compiled_in_place(layer):
             return [layer]
         return layer.children() if methods else []
 
@@ -214,13 +206,13 @@ class _Torch:
 
     def detach_output(self, layer: nn.Module) -> None:
         delattr(layer, OUTPUT_SLOT)
-        _remove_hook(layer._forward_hooks, quantize_output)
+        _compat.remove_hooks(layer, quantize_output)
 
     def close_shortcuts(self, named: Named) -> None:
         model = named[0][1]
         if isinstance(model, Prepared):
             # It may be part of a transformer that we are not shown.
-            named[0][1].register_forward_pre_hook(_keep_slow_path)
+            model.register_forward_pre_hook(_keep_slow_path)
         for layer in dict.fromkeys(layer for _, layer in named):
             if not isinstance(layer, nn.TransformerEncoder | nn.TransformerEncoderLayer):
                 continue
@@ -232,9 +224,7 @@ class _Torch:
 
     def open_shortcuts(self, named: Named) -> None:
         for _, layer in named:
-            _remove_hook(layer._forward_pre_hooks, _keep_slow_path)
-            _remove_hook(layer._forward_hooks, _note_first_run)
-            _remove_hook(layer._forward_hooks, _fsdp.after_call)
+            _compat.remove_hooks(layer, _keep_slow_path, _note_first_run, _fsdp.after_call)
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 
@@ -244,9 +234,8 @@ class _Torch:
         tuners = sys.modules.get("peft.tuners.tuners_utils")
         if isinstance(model, getattr(tuners, "BaseTunerLayer", ())):
             return model.get_base_layer()  # What is left of it after merging.
-        compiler = sys.modules.get("torch._dynamo")
-        is_compiled = compiler is not None and isinstance(model, compiler.OptimizedModule)
-        return self.unwrapped(model._orig_mod) if is_compiled else model
+        inner = _compat.inside_compiled(model)
+        return model if inner is None else self.unwrapped(inner)
 
     def is_grad_enabled(self) -> bool:
         return torch.is_grad_enabled()
@@ -255,9 +244,7 @@ class _Torch:
         torch.set_grad_enabled(enabled)
 
     def uncompiled(self) -> AbstractContextManager[Any]:
-        # Importing the compiler takes seconds, and a compiled model has done so.
-        is_loaded = "torch._dynamo" in sys.modules
-        return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+        return torch.compiler.set_stance("force_eager") if _compat.has_compiler() else nullcontext()
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
