@@ -37,7 +37,7 @@ class Preparation:
         self._framework, self._named, self._defaults = framework, named, options
         self._finder = Finder(named)
         self._builder = Builder(framework, self._finder.layers)
-        self.found = rules.survey(framework, named)
+        self._rules, self.found = rules, rules.survey(framework, named)
         # The first name of each layer, by its id.
         self._names = {id(layer): name for name, layer in reversed(named)}
         self._old = {id(layer): name for name, layer in named if isinstance(layer, Prepared)}
@@ -50,6 +50,15 @@ class Preparation:
     def coverage(self, layer: Any) -> Coverage:
         found = self.found.get(id(layer))
         return found if isinstance(found, Coverage) else Coverage(())
+
+    def _cover_attention(self) -> None:
+        for _, layer in self._named:
+            own = self.found.get(id(layer), Coverage(()))
+            if not isinstance(own, Coverage) or own.run is not None:
+                continue
+            if more := self._rules.attention(layer):
+                sites = [*own.sites, *more.sites]
+                self.found[id(layer)] = more._replace(sites=sites, serves=own.serves)
 
     def _cover_holders(self) -> None:
         found = embeddings.embeddings(self._named, self.found)
@@ -70,6 +79,8 @@ class Preparation:
 
     def add_layers(self, overrides: object, exclude: object) -> None:
         finder = self._finder
+        if overrides or any(self._defaults.values[each] for each in ("attention", "kv_cache")):
+            self._cover_attention()
         has_embeddings = self._defaults.values["embedding"] is not None
         if has_embeddings:
             self._cover_holders()

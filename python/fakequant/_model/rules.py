@@ -54,6 +54,8 @@ class Rules:
 
     def __init__(self) -> None:
         self._rules: dict[type | str, list[tuple[Rule, bool]]] = {}
+        # Finds attention in a layer of any class, beside the sites that the class's rule names.
+        self.attention: Callable[[Any], Coverage | None] = lambda layer: None
 
     def add(self, rule: Rule, *kinds: type | str, any_forward: bool = False) -> None:
         """A class of a library that we do not import is given as "module.Name".

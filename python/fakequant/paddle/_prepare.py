@@ -68,7 +68,7 @@ class _SameItems(SameItems):
 
 @_compat.force_dynamic
 def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> Any:
-    note_run(model.sublayers())
+    note_run(model.sublayers(include_self=True))
     _compat.remove_running_hook(model, _note_first_run)
 
 

@@ -2,24 +2,26 @@
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
 from .._analysis.activations import Activations as _Activations
+from .._export.pinning import Pinning as _Pinning
 from .._layers.site import Site
 
 # The adapter is imported now so that torch.compile finds fakequant's operators.
-from . import _adapter, _attention, _rules, _transformers, _transformers_rules  # noqa: F401
+from . import _adapter, _attention, _attention_multihead, _rules, _transformers, _transformers_rules  # noqa: F401
 from ._export import export_onnx
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
-from ._packed import WEIGHTS as _WEIGHTS
+from ._packed import UNPREPARING as _UNPREPARING
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
 
 _CALIBRATING = _Calibrating(_MODELS)
+_PINNING = _Pinning(_MODELS)
 
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
-unprepare = _WEIGHTS.unprepare
-pin_scales = _WEIGHTS.pin_scales
-unpin_scales = _WEIGHTS.unpin_scales
+unprepare = _UNPREPARING.unprepare
+pin_scales = _PINNING.pin_scales
+unpin_scales = _PINNING.unpin_scales
 register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
