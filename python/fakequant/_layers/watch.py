@@ -17,7 +17,8 @@ _PATIENCE = 8
 class Optimizers(Protocol):
     """A framework's."""
 
-    base: type
+    # Their base class, or several.
+    base: Any
     # The base class of its layers.
     layer: type
 
@@ -29,30 +30,31 @@ class Optimizers(Protocol):
     def is_trained(self, parameter: Tensor) -> bool:
         """Whether it gets gradients in eager mode."""
 
+    def on_backward(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+        """Has each pass call the hook with the parameter, until the result's `remove`."""
 
-def alive(kind: type) -> list[Any]:
+    def total(self, parameter: Tensor) -> float:
+        """The sum of what this rank has of it."""
+
+
+def alive(kind: Any) -> list[Any]:
     # Not isinstance, which would wake lazy proxies.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
-def _total(tensor: Tensor) -> float:
-    return float(tensor.detach().double().sum())
-
-
-def _notify(watch: "weakref.ref[Watch]", index: int, gradient: Tensor) -> None:
+def _notify(watch: "weakref.ref[Watch]", index: int, parameter: Tensor) -> None:
     if (found := watch()) is not None:
-        found._hear(index)
+        found._hear(index, parameter)
 
 
 class Watch(ABC):
     """Counts the backward passes that reach each of some parameters, and keeps none alive."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = [weakref.ref(each) for each in parameters]
-        self._passes = [0] * len(parameters)
+    def __init__(self, parameters: Sequence[Tensor], optimizers: Optimizers) -> None:
+        self._optimizers, self._passes = optimizers, [0] * len(parameters)
         self._fault: tuple[int, str] | None = None
         self._handles = [
-            each.register_hook(partial(_notify, weakref.ref(self), index))
+            optimizers.on_backward(each, partial(_notify, weakref.ref(self), index))
             for index, each in enumerate(parameters)
         ]
 
@@ -60,12 +62,12 @@ class Watch(ABC):
     def _judge(self, index: int, parameter: Tensor) -> str | None:
         """What is wrong, at a backward pass through that parameter."""
 
-    def _hear(self, index: int) -> None:
+    def _hear(self, index: int, parameter: Tensor) -> None:
         if self._fault is not None:
             # No eager call has come to report it. Paddle garbles an error from a hook.
             if self._fault[0] == index:
                 self.report()
-        elif (parameter := self._parameters[index]()) is not None:
+        else:
             self._passes[index] += 1
             if (message := self._judge(index, parameter)) is not None:
                 self._fault = index, message
@@ -116,33 +118,38 @@ class _Survey:
         return False
 
 
+def name_of(quantizer: Any) -> str:
+    """For errors, since it takes long."""
+    return _Survey(quantizer._optimizers).name(quantizer) or "the quantizer"
+
+
 class LearnedRange(Watch):
     """Refuses a range that stands still because the model's optimizer lacks it."""
 
     _all: ClassVar["weakref.WeakSet[LearnedRange]"] = weakref.WeakSet()
 
-    def __init__(self, quantizer: Any, optimizers: Optimizers) -> None:
-        super().__init__([quantizer.range])
-        self._quantizer, self._optimizers = weakref.ref(quantizer), optimizers
+    def __init__(self, quantizer: Any, parameter: Tensor) -> None:
+        super().__init__([parameter], quantizer._optimizers)
+        self._quantizer, self._id = weakref.ref(quantizer), id(parameter)
         self._first: float | None = None
         self._next_survey: float = _PATIENCE
         self._all.add(self)
 
     def _judge(self, index: int, parameter: Tensor) -> str | None:
         if self._first is None:
-            self._first = _total(parameter)
+            self._first = self._optimizers.total(parameter)
         if self._passes[0] < self._next_survey:
             return None
-        if self._first != _total(parameter):
+        if self._first != self._optimizers.total(parameter):
             self._next_survey = math.inf
             return None
         # Gradients may be accumulating, or steps too small to show. Only optimizers can tell.
         survey, faulty = _Survey(self._optimizers), None
         others = [each for each in self._all - {self} if each._optimizers is self._optimizers]
-        ranges = {id(each._parameters[0]()) for each in (self, *others)}
+        ranges = {each._id for each in (self, *others)}
         # A survey takes time, so it serves every range that is due in this pass.
         for each in self, *(one for one in others if one._passes[0] + 1 >= one._next_survey):
-            if id(each._parameters[0]()) in survey.held:
+            if each._id in survey.held:
                 each._next_survey = math.inf
             elif faulty is None and survey.has_trained_neighbours(each._quantizer(), ranges):
                 faulty = each
@@ -160,10 +167,12 @@ class LearnedRange(Watch):
 class Steps(Watch):
     """Refuses weights that move again and again while `stepped` is not called."""
 
-    def __init__(self, parameters: Sequence[Tensor], is_awaited: Callable[[], bool]) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], optimizers: Optimizers, is_awaited: Callable[[], bool]
+    ) -> None:
         self._is_awaited = is_awaited
         # A few from all over the model, since a later optimizer may train only a part.
-        super().__init__(parameters[:: -(len(parameters) // _PATIENCE + 1)])
+        super().__init__(parameters[:: -(len(parameters) // _PATIENCE + 1)], optimizers)
         self.stepped()
 
     def has_heard(self) -> bool:
@@ -176,14 +185,14 @@ class Steps(Watch):
 
     def stepped(self) -> None:
         self._is_in_step = False
-        self._passes = [0] * len(self._parameters)
-        self._totals: list[set[str]] = [set() for _ in self._parameters]
+        self._passes = [0] * len(self._passes)
+        self._totals: list[set[str]] = [set() for _ in self._passes]
         self.forgive()
 
     def _judge(self, index: int, parameter: Tensor) -> str | None:
         # Reading a value waits for the device, so the usual step is spared that.
         if self._passes[index] > _PATIENCE and not self._is_in_step:
-            self._totals[index].add(_total(parameter).hex())
+            self._totals[index].add(self._optimizers.total(parameter).hex())
         if len(self._totals[index]) <= _PATIENCE // 2:
             return None
         if not self._is_awaited():

@@ -84,8 +84,13 @@ def run_batches(
     forward: Forward | None,
     progress: bool,
     title: str,
+    goes_on: Callable[[bool], bool] = bool,
 ) -> None:
-    """Of a tuple or a list the model gets the first item, since labels follow it."""
+    """Of a tuple or a list the model gets the first item, since labels follow it.
+
+    `goes_on` says whether any rank has a batch, given whether this one has. The ranks of a sharded
+    model call it together, so one that has none repeats its last.
+    """
     from tqdm import tqdm
 
     # Looping over one batch would give its rows or its keys.
@@ -96,18 +101,28 @@ def run_batches(
         raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
     hidden = not _checks.flag("progress", progress)
 
+    def run(batch: Any) -> None:
+        if forward is None:
+            # A data-parallel wrapper would start collectives that other ranks may not join.
+            _call(framework, framework.unwrapped(model), batch)
+        else:
+            forward(model, batch)
+
     def work() -> None:
-        is_empty = True
+        last = []
         for batch in batches:
-            is_empty = False
-            if forward is None:
-                # A data-parallel wrapper would start collectives that other ranks may not join.
-                _call(framework, framework.unwrapped(model), batch)
-            else:
-                forward(model, batch)
+            last = [batch]
+            goes_on(True)
+            run(batch)
             bar.update()
-        if is_empty:
+        if not last:
             raise ValueError("batches is empty; an iterator can be used only once")
+        while goes_on(False):
+            run(last[0])
 
     with tqdm(desc=title, total=_length(batches), unit="batch", disable=hidden) as bar:
-        _evaluate(framework, model, work)
+        try:
+            _evaluate(framework, model, work)
+        finally:
+            if framework.shard_groups(model):
+                framework.onload(framework.named_layers(model))

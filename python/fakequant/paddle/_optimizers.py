@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from paddle import Tensor, nn
@@ -12,7 +13,7 @@ from . import _compat
 
 
 class _Paddle:
-    base: type = Optimizer
+    base: Any = Optimizer, *_compat.SHARDING_OPTIMIZERS
     layer: type = nn.Layer
 
     def children(self, layer: Any) -> Mapping[str, Any]:
@@ -23,6 +24,18 @@ class _Paddle:
 
     def is_trained(self, parameter: Tensor) -> bool:
         return isinstance(parameter, Tensor) and not parameter.stop_gradient
+
+    def on_backward(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
+        weak = weakref.ref(parameter)
+
+        def on_gradient(gradient: Tensor) -> None:
+            if (found := weak()) is not None:
+                hook(found)
+
+        return parameter.register_hook(on_gradient)
+
+    def total(self, parameter: Tensor) -> float:
+        return float(parameter.detach().double().sum())
 
 
 OPTIMIZERS = _Paddle()

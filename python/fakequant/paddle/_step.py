@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import paddle
@@ -10,11 +11,9 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._model.step import StepHook
-from . import _compat
+from . import _compat, _fleet
 from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
-
-_METHODS = ("step", "minimize")
 
 
 class _Followed:
@@ -22,15 +21,27 @@ class _Followed:
 
     def __init__(self, optimizer: Any, name: str) -> None:
         self._optimizer = optimizer
-        self.method, self.hooks = getattr(optimizer, name), list[StepHook]()
+        self.method, self.hooks = getattr(optimizer, name), list["_PaddleStepHook"]()
         self.was_own = name in vars(optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for hook in self.hooks:
-            hook._start_step()
-        result = self.method(*args, **kwargs)
-        for hook in self.hooks:
-            hook._finish_step(hook._pool(_compat.skips_step(self._optimizer)))
+        # One of the methods may call another.
+        hooks = [each for each in self.hooks if not each._is_stepping]
+        skipped = _compat.skips_step(self._optimizer)
+        # A closure makes calls during the step. Otherwise pool first: under Fleet's sharding a
+        # step leaves the learned ranges unequal, until their owners send them.
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        pooled = [None if has_closure else hook._pool(skipped) for hook in hooks]
+        try:
+            for hook in hooks:
+                hook._is_stepping = True
+                hook._start_step()
+            result = self.method(*args, **kwargs)
+        finally:
+            for hook in hooks:
+                hook._is_stepping = False
+        for hook, found in zip(hooks, pooled, strict=True):
+            hook._finish_step(hook._pool(skipped) if found is None else found)
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,22 +51,29 @@ class _Followed:
 
 class _PaddleStepHook(StepHook):
     def __init__(self, model: nn.Layer, optimizer: Any, group: Any) -> None:
-        self._group = group
+        self._group, self._is_stepping = group, False
         ranks = dist.get_world_size(group) if dist.is_initialized() else 1
         super().__init__(model, optimizer, MODELS, OPTIMIZERS, ranks)
 
     def _adopt(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        chain = _compat.inner_optimizers(optimizer)
+        if parameters and any(isinstance(each, _compat.SHARDING_OPTIMIZERS) for each in chain):
+            raise ValueError(
+                "Fleet has shared out the optimizer's parameters, which lack learned ranges. Build "
+                "it after prepare, or call update_on_step before fleet.distributed_optimizer."
+            )
         _compat.parameter_lists(optimizer)[0].extend(parameters)
 
     def _install(self, optimizer: Any) -> None:
-        for name in _METHODS:
+        # A wrapper passes the others on, and is stepped through its own.
+        for name in filter(partial(hasattr, type(optimizer)), _compat.STEP_METHODS):
             if not isinstance(vars(optimizer).get(name), _Followed):
                 setattr(optimizer, name, _Followed(optimizer, name))
             vars(optimizer)[name].hooks.append(self)
 
     def _uninstall(self, optimizer: Any) -> None:
         """One that another has wrapped since stays, with no quantizer to serve."""
-        for name in _METHODS:
+        for name in _compat.STEP_METHODS:
             followed = vars(optimizer).get(name)
             if isinstance(followed, _Followed) and self in followed.hooks:
                 followed.hooks.remove(self)
@@ -65,13 +83,10 @@ class _PaddleStepHook(StepHook):
                     delattr(optimizer, name)
 
     def _assign(self, target: Tensor, values: Tensor) -> None:
-        paddle.assign(values.reshape(target.shape), target)
+        paddle.assign(values, target)
 
     def _largest(self, tensors: list[Tensor]) -> list[Tensor]:
-        with paddle.amp.auto_cast(enable=False):
-            joined = paddle.concat([each.flatten() for each in tensors])
-            dist.all_reduce(joined, dist.ReduceOp.MAX, self._group)
-            return list(joined.split([int(each.size) for each in tensors]))
+        return _fleet.largest(tensors, [self._group])
 
 
 def update_on_step(model: nn.Layer, optimizer: Any, process_group: Any = None) -> StepHook:

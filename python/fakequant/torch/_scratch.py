@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.quantizer import Quantizer
+from . import _compat, _fsdp
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
@@ -37,6 +38,7 @@ def scratch(model: nn.Module) -> Iterator[None]:
     layers = [(layer, vars(layer)) for layer in model.modules()]
     # What deepcopy finds here, it takes for the copy.
     copies: dict[int, Any] = {id(layer): layer for layer, _ in layers}
+    copies |= _fsdp.whole_copies(model)
     for layer, own in layers:
         for value in (*own.values(), *layer.buffers(recurse=False)):
             if isinstance(value, Tensor) and not value.is_leaf:
@@ -48,6 +50,7 @@ def scratch(model: nn.Module) -> Iterator[None]:
             layer.__dict__ = {name: _copied(value, copies) for name, value in state.items()}
         for layer, _ in layers:
             _load_offloaded(layer)
+            _compat.drop_empty_hooks(layer)
         yield
     finally:
         for layer, own in layers:

@@ -1,6 +1,7 @@
 """`update_on_step` for PyTorch's optimizers."""
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from .. import _checks
 from .._layers.quantizer import NOTHING_PENDING, Quantizer
 from .._model.step import StepHook
-from . import _compat
+from . import _compat, _fsdp, _shards
 from ._optimizers import OPTIMIZERS
 from ._prepare import MODELS
 
@@ -33,6 +34,7 @@ def _has_overflowed(optimizer: Optimizer | None) -> bool:
 
 class _TorchStepHook(StepHook):
     def __init__(self, model: nn.Module, optimizer: Optimizer, group: Any) -> None:
+        _fsdp.reshard(MODELS.named_layers(model))
         optimizers = _unwrapping(optimizer)
         self._group, self._wrapping = group, weakref.WeakSet(optimizers)
         # What the step that a GradScaler is deciding on would fold in.
@@ -68,13 +70,14 @@ class _TorchStepHook(StepHook):
         """A GradScaler skips a step by not calling the optimizer, so no other hook may follow."""
         self._note_step()
         self._set_aside = []
-        if self._ranks > 1 and _has_overflowed(self._optimizer()):
-            # Other ranks may take the step.
-            self._finish_step(self._pool(skipped=True))
-            return
-        for quantizer, extremes in self._pool():
-            self._set_aside.append((quantizer, extremes.clone()))
-            quantizer.pending.fill_(NOTHING_PENDING)
+        with self._gathered():
+            if self._ranks > 1 and _has_overflowed(self._optimizer()):
+                # Other ranks may take the step.
+                self._finish_step(self._pool(skipped=True))
+                return
+            for quantizer, extremes in self._pool():
+                self._set_aside.append((quantizer, extremes.clone()))
+                quantizer.pending.fill_(NOTHING_PENDING)
 
     @torch.compiler.disable
     def _before_step(self, *arguments: Any) -> None:
@@ -84,16 +87,17 @@ class _TorchStepHook(StepHook):
     def _after_step(self, optimizer: Optimizer, *arguments: Any) -> None:
         # After a later backward pass, it is that of a step that was skipped.
         pooled, self._set_aside = [] if self._watch.has_heard() else self._set_aside, []
-        self._finish_step(pooled or self._pool(_compat.skips_on_device(optimizer)))
+        with self._gathered():
+            self._finish_step(pooled or self._pool(_compat.skips_on_device(optimizer)))
+
+    def _gathered(self) -> AbstractContextManager[None]:
+        return _shards.gathered(each._shard for each in self._quantizers)  # type: ignore[attr-defined]
 
     def _largest(self, tensors: list[Tensor]) -> list[Tensor]:
-        joined = torch.cat([each.flatten().to(tensors[0].device) for each in tensors])
-        dist.all_reduce(joined, dist.ReduceOp.MAX, self._group)
-        parts = joined.split([each.numel() for each in tensors])
-        return [part.to(each.device) for part, each in zip(parts, tensors, strict=True)]
+        return _shards.largest(tensors, [self._group])
 
     def _assign(self, target: Tensor, values: Tensor) -> None:
-        target.copy_(values.reshape(target.shape))
+        target.copy_(values)
 
 
 def update_on_step(model: nn.Module, optimizer: Optimizer, process_group: Any = None) -> StepHook:

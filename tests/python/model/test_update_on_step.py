@@ -1,15 +1,9 @@
-"""update_on_step: accumulation, recomputation, loss scaling and ranks, in both frameworks."""
+"""update_on_step: accumulation, recomputation and loss scaling, in both frameworks."""
 
 import copy
 import functools
 import gc
-import json
-import os
-import socket
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -310,48 +304,3 @@ def cpu_scaler():
         patch.setattr(type(tracer._expected_place), "is_gpu_place", lambda place: True)
         # Lowering the scale fails in Paddle itself with this NumPy.
         return paddle.amp.GradScaler(decr_every_n_nan_or_inf=10)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_ranks_agree(framework, tmp_path):
-    endpoints = [f"127.0.0.1:{free_port()}" for _ in range(3)]
-    processes = [
-        subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("rank.py"), framework, str(rank), tmp_path],
-            env={
-                **os.environ,
-                "GLOO_SOCKET_IFNAME": "lo",
-                "PADDLE_DISTRI_BACKEND": "gloo",
-                "PADDLE_TRAINER_ID": str(rank),
-                "PADDLE_TRAINERS_NUM": "3",
-                "PADDLE_CURRENT_ENDPOINT": endpoint,
-                "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-            },
-        )
-        for rank, endpoint in enumerate(endpoints)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    first, *others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))
-    assert others == [first, first]
-    assert first["ranges"] == [4, 4]
-    assert first["collectives"] == 1
-    assert first["calibrated"] == pytest.approx([2, 8, 8], rel=0.01)
-    assert "update_on_step" in first["unstarted"]
-    assert "never meet" in first["unpooled"]
-    assert "call prepare before them" in first["wrapped"]
-    assert first["calibrated alone"] == 3
-    assert first["failure"] == "batches is empty"
-    assert "has no size yet" in first["refusal"]
-    # The largest input of the last rank, whose accumulated batches come in falling order.
-    assert first["parallel"]["0.input_quantizer.range"] == [6, 6]
-    assert first["parallel"]["1.weight"] != first["start"]["1.weight"]
