@@ -213,7 +213,7 @@ def _follow(named: Named) -> None:
 def _factors(layer: Any) -> Coverage:
     own = (getattr(layer, name, None) for name in layer.adapter_layer_names)
     inside = [each for part in own if isinstance(part, nn.Module) for each in part.modules()]
-    return Coverage((), absorbs=inside, why="it is merged into the weight that is rounded")
+    return Coverage((), absorbs=inside, why="it is an adapter's, and is merged into its layer's weight")
 
 
 MODELS.rules.add(_factors, f"{_TUNERS}.BaseTunerLayer", any_forward=True)

@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from importlib.abc import MetaPathFinder
@@ -36,7 +37,7 @@ METHOD = "fakequant"
 # transformers would load the float model if it did not know the method. A config's name for its
 # weights that is no file's name makes that an error, which shows this text.
 GUARD = "transformers_weights", "this model is fake-quantized: import fakequant.torch to load it"
-# An entry of an adapter's file. Other loaders show its name as one that they did not expect.
+# An entry of an adapter's weights and of its config. Other loaders warn of it, and show its name.
 _ENTRY = "fake-quantized: import fakequant.torch and load with PeftModel"
 _REGISTRY = "transformers.quantizers.auto"
 _WRAPPERS = re.compile(r"\.(base_layer|_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
@@ -73,6 +74,11 @@ def _adapted(model: Any, adapter: str) -> tuple[Named, dict[str, str]]:
     return named, names
 
 
+def _add_to_json(path: Path, key: str, value: object) -> None:
+    content = json.loads(path.read_bytes()) | {key: value}
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
 def _add_to_adapter(model: Any, adapter: str, folder: Path, is_safe: bool) -> None:
     named, names = _adapted(model, adapter)
     text = json.dumps(description.describe(named, names)).encode()
@@ -85,6 +91,7 @@ def _add_to_adapter(model: Any, adapter: str, folder: Path, is_safe: bool) -> No
         safetensors.torch.save_file(entries, path, {"format": "pt"})
     else:
         torch.save(torch.load(path, weights_only=True) | entry, path)
+    _add_to_json(folder / "adapter_config.json", _ENTRY, True)
 
 
 def _load_adapter(model: Any, entries: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -129,9 +136,7 @@ def _save(model: Any, before: Callable[..., Any] | None, *args: Any, **kwargs: A
     else:
         _save_whole(model, functools.partial(save, *args, **kwargs))
         if model.should_save_on_this_rank(is_main):
-            path = folder / "config.json"
-            config = json.loads(path.read_bytes()) | dict([GUARD])
-            path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+            _add_to_json(folder / "config.json", *GUARD)
 
 
 def _save_whole(model: Any, save: Callable[..., Any]) -> None:
@@ -221,6 +226,7 @@ class _Waiting(MetaPathFinder):
 
 
 MODELS.followers.append(_follow)
+warnings.filterwarnings("ignore", re.escape(f"Unexpected keyword arguments {[_ENTRY]}"))
 register_module_module_registration_hook(_on_new_sublayer)
 if _REGISTRY in sys.modules:
     _register()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .._layers.site import Site
 from .._model.experts import DOWN_INPUT, expert_sites
@@ -56,24 +55,14 @@ def _any(layer: Any) -> Coverage | list[Site] | None:
     return expert_sites(TORCH, layer, is_router or None)
 
 
-class _BeforeProduct(TorchFunctionMode):
-    """Rounds what `bmm` multiplies by the weight."""
-
-    def __init__(self, weight: Tensor, quantizer: Any) -> None:
-        super().__init__()
-        self.weight, self.quantizer = weight, quantizer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.bmm and args[1] is self.weight:
-            args = self.quantizer(args[0]), self.weight
-        return func(*args, **(kwargs or {}))
-
-
-def run_batched(layer: Any, *args: Any, **kwargs: Any) -> Any:
+def run_batched(layer: Any, hidden_states: Tensor) -> Any:
+    """Llama 4 gives every expert an equal share of the rows."""
     if layer.down_input_quantizer is None:
-        return layer._plain.forward(layer, *args, **kwargs)
-    with _BeforeProduct(layer.down_proj, layer.down_input_quantizer):
-        return layer._plain.forward(layer, *args, **kwargs)
+        return layer._plain.forward(layer, hidden_states)
+    shares = hidden_states.reshape(layer.num_experts, -1, layer.hidden_size)
+    gate, up = (shares @ layer.gate_up_proj).chunk(2, -1)
+    inside = layer.down_input_quantizer(layer.act_fn(gate) * up)
+    return (inside @ layer.down_proj).flatten(0, 1)
 
 
 def _batched(layer: Any) -> Coverage:

@@ -69,8 +69,7 @@ def test_both_inputs_of_experts_are_rounded_once_a_call(implementation, inner):
         gate, up = first.chunk(2, -1)
         inside = fq.fake_quantize(torch.nn.functional.silu(gate) * up, "int4")
         expected = torch.einsum("tki,tkhi,tk->th", inside, experts.down_proj[chosen], shares)
-        if implementation == "grouped_mm" and inner % 4:
-            experts = pickle.loads(pickle.dumps(experts))
+        experts = pickle.loads(pickle.dumps(experts))
         torch.testing.assert_close(experts(x, chosen, shares), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -82,6 +81,8 @@ def test_summary_says_whether_the_down_projection_has_its_input_rounded(kind):
     listed = found.left if kind == "dbrx" else found.quantized
     assert sum(name.endswith(("experts.down_input")) for name in listed) == 1
     assert any(name.endswith("experts.input") for name in found.quantized)
+    fqt.enable_quantization(model, False)
+    torch.testing.assert_close(logits(model), logits(tiny(kind)))
 
 
 def own_layer(q, name, shapes, **attributes):

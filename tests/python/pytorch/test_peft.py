@@ -34,7 +34,7 @@ def adapted(model, config):
     [
         ("llama", lora(lora_dropout=0.1, use_rslora=True), {}),
         ("llama", lora(), {"weight": "nvfp4", "share": QKV}),
-        ("llama", lora(), {"weight": None, "outputs": {"*.q_proj": "int4"}}),
+        ("llama", lora(["q_proj"]), {"weight": None, "outputs": {"*.q_proj": "int4"}}),
         ("llama", lora(["embed_tokens"], modules_to_save=["lm_head"]), {"include": "embedding"}),
         ("gpt2", lora(["c_attn"], fan_in_fan_out=True), {}),
         ("mixtral", lora([], target_parameters=["experts.gate_up_proj", "experts.down_proj"]), {}),
@@ -118,6 +118,7 @@ def test_what_is_no_change_of_one_weight_is_refused():
         fqt.prepare(adapted(tiny(), lora()), "int8")(TOKENS, adapter_names=["default"] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:Unexpected keyword")
 @pytest.mark.parametrize("safe", [True, False])
 def test_a_saved_adapter_gives_the_model_that_was_evaluated(tmp_path, safe):
     model = adapted(tiny(), lora(modules_to_save=["lm_head"]))

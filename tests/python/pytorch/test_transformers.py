@@ -10,6 +10,7 @@ import torch
 import transformers
 from support import run_python
 from tiny_transformers import TOKENS, logits, tiny, train_once
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForCausalLM
 
 QKV = [("*.q_proj", "*.k_proj", "*.v_proj")]
@@ -92,30 +93,21 @@ def test_a_description_that_does_not_fit_is_refused(tmp_path, change, message):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-def test_a_fresh_process_never_gets_the_float_model(tmp_path):
+def test_a_fresh_process_never_gets_the_float_model(tmp_path, monkeypatch):
     model = train_once(fqt.prepare(tiny(), "int4", "int8"))
     model.save_pretrained(tmp_path)
     source = f"""
-import os, sys, torch
-def load():
-    from transformers import LlamaForCausalLM
-    model = LlamaForCausalLM.from_pretrained({str(tmp_path)!r})
-    print(model(torch.tensor({TOKENS.tolist()})).logits.sum().item(), flush=True)
-if os.fork() == 0:
-    import fakequant.torch
-    assert "transformers" not in sys.modules
-    load()
-    os._exit(0)
-os.wait()
-try:
-    load()
-except ValueError as error:
-    print("import fakequant.torch" in str(error))
-import fakequant.torch
-load()
+import sys, torch, fakequant.torch
+assert "transformers" not in sys.modules
+from transformers import LlamaForCausalLM
+model = LlamaForCausalLM.from_pretrained({str(tmp_path)!r})
+print(model(torch.tensor({TOKENS.tolist()})).logits.sum().item())
 """
-    expected = str(logits(model).sum().item())
-    assert run_python(source).split() == [expected, "True", expected]
+    assert float(run_python(source)) == logits(model).sum().item()
+    # As in a process that has not imported us.
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "fakequant")
+    with pytest.raises(ValueError, match=r"import fakequant\.torch"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def trainer(folder, kind, has_lora, **options):
@@ -178,9 +170,11 @@ def test_generate_gives_the_tokens_of_whole_passes(kind):
 )
 def test_compiles_whole_for_training_and_evaluation(kind, has_lora):
     eager = tiny(kind)
-    eager.gradient_checkpointing_enable()
+    # Not the whole layer: with `kernels` installed, not even the float model's would compile.
+    block, name = eager.model.layers[0], "feed_forward" if kind == "llama4_text" else "mlp"
+    setattr(block, name, checkpoint_wrapper(getattr(block, name)))
     if has_lora:
-        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
         eager = peft.get_peft_model(eager, config)
     model = copy.deepcopy(fqt.prepare(eager, "int4:block=16", "int8"))
     torch.compiler.reset()
