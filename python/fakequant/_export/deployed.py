@@ -55,6 +55,15 @@ def held_tensors(layer: Any) -> dict[str, Tensor]:
     return dict((*layer.named_parameters("", False, False), *layer.named_buffers("", False, False)))
 
 
+def weight_rows(named: Named) -> dict[str, list[Row]]:
+    """By the name of each weight: its row, or one for each of its experts."""
+    found: dict[str, list[Row]] = {}
+    for row in table(named):
+        if row.layer is not None:
+            found.setdefault(row.name, []).append(row)
+    return found
+
+
 def scheme_of(quantizer: Quantizer) -> Scheme:
     return as_scheme(quantizer._plan.evaluation_scheme)
 
@@ -80,7 +89,7 @@ def has_seen_data(quantizer: Quantizer) -> bool:
 
 
 def observed_scales(quantizer: Quantizer) -> Scales:
-    """Vectors with an item for each of an observer's ranges, in row-major order."""
+    """Each has an item for each of an observer's ranges, in row-major order."""
     if not has_seen_data(quantizer):
         raise ValueError(
             "it has seen no data, in some channel or all: train or calibrate the model first"
@@ -88,11 +97,7 @@ def observed_scales(quantizer: Quantizer) -> Scales:
     scheme = replace(scheme_of(quantizer), axis=0, block=None)
     above, *below = np.atleast_2d(ranges_of(quantizer._observer, _state(quantizer)).extremes)
     extremes = np.stack([above, *(-each for each in below)], 1)
-    q = quantize(extremes, scheme, range=None if below else above)
-    if q.tensor_scale is not None:
-        # The blocks' own scales follow each input.
-        return Scales(tensor_scale=np.ravel(q.tensor_scale))
-    return Scales.of(q)
+    return Scales.of(quantize(extremes, scheme, range=None if below else above)).outermost()
 
 
 class DeployedSite:
@@ -151,6 +156,8 @@ class DeployedModel:
             if key not in held_tensors(layer):
                 # It is computed, perhaps from theirs.
                 needed += [each for _, each in self._framework.named_layers(layer)]
+            for adapter in getattr(layer, "_adapters", ()):
+                needed += [each for _, each in self._framework.named_layers(adapter)]
         with ExitStack() as stack:
             for layer in needed:
                 if id(layer) not in self._resident:

@@ -7,7 +7,6 @@ is the only reader of an activation. The same nodes keep overflow and NaN as eva
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ import onnx_ir as ir
 
 from .._scheme import Scheme
 from .._tensors.arrays import Array
+from .._tensors.functional import Quantized
+from .._tensors.scales import Scales
 
 Value = ir.Value
 _Type = ir.DataType
@@ -138,11 +139,9 @@ class Nodes:
         """An integer's lowest code lies beyond the range, so its value can overflow."""
         return self._op("Clip", y, -float(dtype.max), float(dtype.max))
 
-    def weight(self, arrays: Mapping[str, Array], dtype: _Type) -> Value:
-        """From Quantized's codes, scale and any zero point."""
-        container = self._container(4).numpy()
-        codes = arrays["codes"]
-        groups = {name: each for name, each in arrays.items() if name != "codes"}
+    def weight(self, q: Quantized, dtype: _Type) -> Value:
+        container, codes = self._container(4).numpy(), q.codes
+        groups = Scales(q.scale, zero_point=q.zero_point).given()
         if isinstance(self._scheme.block, tuple):
             # A tile is a block in each of its rows.
             rows = np.arange(codes.shape[-2]) // self._scheme.block[0]
@@ -159,22 +158,26 @@ class Nodes:
         y = self._op("DequantizeLinear", *inputs, **self._granularity())
         return self._into(self._saturated(y, dtype), dtype)
 
-    def activation(self, x: Value, arrays: Mapping[str, Array], dtype: _Type) -> Value:
+    def activation(self, x: Value, scales: Scales, dtype: _Type) -> Value:
         """From an observer's scale and any zero point, or else from x's own."""
         format, granularity = self._format, self._granularity()
         # ONNX Runtime's optimiser would move 4-bit codes through operators that refuse them.
         container = self._container(8)
         if dtype != _Type.FLOAT:
             x = self._cast(self._fenced(x), _Type.FLOAT)
+        is_given = scales.scale is not None
         scale, zero_point = (
-            self._observed(arrays, container) if arrays else self._computed(x, container)
+            self._observed(scales, container) if is_given else self._computed(x, container)
         )
         dividend, divisor = x, scale
+        if is_given and not scales.scale.all():
+            # A scale of 0 counts as 1 when codes are chosen.
+            divisor = self._op("Where", self._op("Equal", scale, 0), 1, scale)
         if self._scheme.arithmetic == "reciprocal":
             others = [axis for axis in range(len(self._shape)) if axis != self._axis]
             # Not the constant 1, or ONNX Runtime would turn the product into a quotient.
-            divisor = self._op("Sign", scale)
-            inverse = self._op("Div", divisor, scale)
+            sign = self._op("Sign", divisor)
+            inverse, divisor = self._op("Div", sign, divisor), sign
             if self._axis is not None and others:
                 inverse = self._op("Unsqueeze", inverse, self._indices(*others))
             dividend = self._op("Mul", x, inverse)
@@ -186,9 +189,8 @@ class Nodes:
         if format.is_integer and (format.min, format.max) != (container.min, container.max):
             codes = self._clip(codes, container)
         y = self._op("DequantizeLinear", codes, scale, zero_point, **granularity)
-        if not arrays or float(arrays["scale"].max()) * (format.max - format.min) > float(
-            dtype.max
-        ):
+        largest = float(np.abs(scales.scale).max()) if is_given else math.inf
+        if largest * (format.max - format.min) > float(dtype.max):
             y = self._saturated(y, dtype)
         return self._into(self._op("Where", self._op("IsNaN", x), x, y), dtype)
 
@@ -201,9 +203,7 @@ class Nodes:
             return self._op("Clip", codes, *bounds)
         return self._cast(self._op("Clip", self._cast(codes, wide), *bounds), container)
 
-    def _observed(
-        self, arrays: Mapping[str, Array], container: _Type
-    ) -> tuple[Value, Value | None]:
+    def _observed(self, scales: Scales, container: _Type) -> tuple[Value, Value | None]:
         shape = [] if self._axis is None else [-1]
         if self._axis is not None and self._scheme.block is not None:
             if None in self._shape:
@@ -211,10 +211,10 @@ class Nodes:
             shape = self._scheme._native.scale_shape([each or 0 for each in self._shape])
         elif self._axis is not None and self._shape[self._axis] is None:
             raise ValueError(f"it keeps ranges along axis {self._axis}, whose length must be fixed")
-        scale = arrays["scale"].reshape(shape)
+        scale = scales.scale.reshape(shape)
         if self._scheme.symmetric:
             return self._stored("scale", scale), None
-        zero_point = arrays["zero_point"].reshape(shape).astype(container.numpy())
+        zero_point = scales.zero_point.reshape(shape).astype(container.numpy())
         return self._stored("scale", scale), self._stored("zero_point", zero_point)
 
     def _grouped(self, x: Value) -> tuple[Value, list[int]]:
@@ -232,7 +232,7 @@ class Nodes:
         return self._op("Reshape", x, shape, allowzero=1), [axis + 1]
 
     def _computed(self, x: Value, container: _Type) -> tuple[Value, Value | None]:
-        """Each group's scale and zero point, as funcs/scales.h finds them."""
+        """Each group's scale and zero point, as funcs/math/scales.h finds them."""
         grouped, axes = self._grouped(x)
 
         def largest(values: Value) -> Value:
@@ -260,7 +260,7 @@ class Nodes:
         return scale, op("Round", op("Div", below, scale))
 
     def _cover(self, below: Value, above: Value, count: float) -> tuple[Value, Value]:
-        """funcs/uniform.h. In float64, a product of a float32 and a count of steps is exact."""
+        """funcs/math/uniform.h. In float64, a product of a float32 and a count of steps is exact."""
         op = self._op
         zero, one, steps, last = (self._constant(float(n)) for n in (0, 1, count, count - 1))
         a, b = self._cast(below, _Type.DOUBLE), self._cast(above, _Type.DOUBLE)

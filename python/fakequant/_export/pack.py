@@ -32,7 +32,7 @@ def _restorable(tensors: list[_Packed], storage: Storage) -> list[Weight]:
     slots, weights = [each[0][0] for each in tensors], [each[0][1] for each in tensors]
 
     def suffice(weights: list[Weight]) -> bool:
-        options = [each.candidates(only_best=slots[0].group is not None) for each in weights]
+        options = [each.candidates(is_shared=slots[0].group is not None) for each in weights]
         for arrays in zip(*options, strict=False):
             tried = [storage.tensor(a, slot.tensor) for a, slot in zip(arrays, slots, strict=True)]
             peers = {id(slot.rows[0].quantizer): x for slot, x in zip(slots, tried, strict=True)}
@@ -45,7 +45,7 @@ def _restorable(tensors: list[_Packed], storage: Storage) -> list[Weight]:
         return weights
     if suffice(helped := list(map(Weight.with_extremes, weights, slots))):
         return helped
-    originals = (to_array("it", slot.tensor) for slot in slots)
+    originals = (to_array("it", slot.given) for slot in slots)
     return [each._replace(original=x) for each, x in zip(weights, originals, strict=True)]
 
 
@@ -95,26 +95,39 @@ class _Saving:
             if (not has_data if called is None else called) or has_seen_data(quantizer):
                 with site.naming():
                     for field, values in site.scales().given().items():
-                        self._add(f"{site.row.path}:{field}", values)
+                        self._add(f"{site.row.path}:{field}", np.ravel(values))
 
     def _packs(self, slot: Slot) -> bool:
         """Whether the layer needs its weight only as its quantizers round it."""
         if not slot.is_rounded or id(slot.layer) in self._read:
             return False
+        if not all(each.may_be_packed() for each in slot.adapters):
+            return False
         # A parent may read the weight of a layer that it does not call.
         is_called = any(self._called[id(row.quantizer)] is not False for row in slot.rows)
         return is_called and id(slot.tensor) not in self._contents.overlapping
 
+    def _packed_among(self, slots: list[Slot]) -> list[Slot]:
+        # A tied tensor cannot take the values that only one of its holders needs.
+        if len(slots) > 1 and any(each.group is not None or each.adapters for each in slots):
+            return []
+        return list(filter(self._packs, slots))
+
     def add_tensors(self) -> None:
+        tensors = [(slots, self._packed_among(slots)) for slots in self._contents.tensors]
+        merged: set[int] = set()
+        for slot, packed in ((slot, packed) for slots, packed in tensors for slot in slots):
+            for adapter in slot.adapters:
+                with naming("export", slot.name):
+                    merged.update(map(id, adapter.in_weight(slot.key, slot in packed)))
         # Those that share their scales can only be restored together.
         units: dict[int, list[list[Slot]]] = {}
-        for slots in self._contents.tensors:
-            packed = list(filter(self._packs, slots))
-            if len(slots) > 1 and any(each.group is not None for each in slots):
-                packed = []
-            if plain := [each for each in slots if each not in packed]:
-                with self._deployed.whole([(plain[0].layer, plain[0].key)]):
-                    self._add(plain[0].name, to_array(plain[0].name, plain[0].tensor))
+        for slots, packed in tensors:
+            if plain := next((each for each in slots if each not in packed), None):
+                is_merged = id(plain.tensor) in merged
+                with self._deployed.whole([(plain.layer, plain.key)]):
+                    values = to_array(plain.name, plain.tensor)
+                self._add(plain.name, np.zeros_like(values) if is_merged else values)
                 if packed:
                     self._add_unit([packed], restores=False)
             elif packed[0].group is None:
@@ -127,7 +140,7 @@ class _Saving:
     def _codes(self, slot: Slot) -> Weight:
         check_readable(slot.name, slot.tensor)
         with exporting(slot.name, slot.rows[0].quantizer):
-            return Weight.of(slot, slot.tensor)
+            return Weight.of(slot, slot.given)
 
     def _add_unit(self, unit: list[list[Slot]], *, restores: bool) -> None:
         with ExitStack() as stack:

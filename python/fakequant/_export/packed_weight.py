@@ -80,17 +80,17 @@ class Weight(NamedTuple):
         )
 
     def with_extremes(self, slot: Slot) -> "Weight":
-        viewed = (quantizer._viewed(x.detach()) for quantizer, x in _parts(slot, slot.tensor))
+        viewed = (quantizer._viewed(x.detach()) for quantizer, x in _parts(slot, slot.given))
         scheme = self.parts[0].quantized.scheme
         rows = [extremes_of(to_array("it", each), scheme) for each in viewed]
         return self._replace(extremes=np.concatenate(rows))
 
-    def candidates(self, *, only_best: bool = False) -> Iterator[Array]:
+    def candidates(self, *, is_shared: bool = False) -> Iterator[Array]:
         """Values to try, the rounded ones first.
 
         A weight that shares its scales cannot be tried by itself, so it takes the last.
         """
-        if only_best:
+        if is_shared:
             *_, last = self.candidates() if self.original is None else [self.original]
             yield last
             return

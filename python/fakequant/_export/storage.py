@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from .._layers.prepared import Prepared
 from .._layers.quantizer import Quantizer
 from .._layers.standalone import Standalone
 from .._model.patterns import Named, join
 from .._model.prepare import Models
 from .._model.rules import Coverage
-from .._model.sites import Row, table
+from .._model.sites import Row
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, is_tensor, local, obstacle_of
-from .deployed import held_tensors
+from .deployed import held_tensors, weight_rows
 
 
 class Slot(NamedTuple):
@@ -34,17 +35,25 @@ class Slot(NamedTuple):
         return getattr(self.layer, self.key)
 
     @property
+    def given(self) -> Tensor:
+        """What its quantizers are given."""
+        return self.layer._float_weight(self.key)
+
+    @property
+    def adapters(self) -> tuple[Any, ...]:
+        """LoRA's, which add to it before it is rounded."""
+        return self.layer._adapters if isinstance(self.layer, Prepared) else ()
+
+    @property
     def is_rounded(self) -> bool:
         return bool(self.rows) and all(row.quantizer.enabled for row in self.rows)
 
     @property
     def group(self) -> Quantizer | None:
         """The first of the quantizers whose weights decide its scales together, if any."""
-        for quantizer in (row.quantizer for row in self.rows if not row.quantizer._pins):
-            for peer in quantizer._peers:
-                if peer.layer is not None:
-                    return peer.quantizer  # type: ignore[no-any-return]
-        return None
+        if not self.is_rounded or (own := self.rows[0].quantizer)._pins:
+            return None
+        return next((peer.quantizer for peer in own._peers if peer.layer is not None), None)
 
 
 class Storage(Protocol):
@@ -133,19 +142,13 @@ class Contents:
         self.quantizers = {name: q for name, q in layers.items() if isinstance(q, Quantizer)}
         self.layers = {name: each for name, each in layers.items() if name not in self.quantizers}
         self.extras = {name: storage.extras(each) for name, each in self.layers.items()}
-        rows: dict[str, list[Row]] = {}
-        for row in table(named):
-            if row.layer is not None:
-                rows.setdefault(row.name, []).append(row)
-        aliases = _aliases(models, named)
+        rows, aliases = weight_rows(named), _aliases(models, named)
         shared: dict[int, list[Slot]] = {}
         for name, layer in self.layers.items():
             left_out = {*storage.transient_buffers(layer), *self.extras[name]}
             for key, tensor in held_tensors(layer).items():
                 if key not in left_out and (id(layer), id(tensor)) not in aliases:
-                    own = rows.get(join(name, key), [])
-                    own = own if own and layer._float_weight(key) is tensor else []
-                    slot = Slot(join(name, key), layer, key, tuple(own))
+                    slot = Slot(join(name, key), layer, key, tuple(rows.get(join(name, key), ())))
                     shared.setdefault(id(tensor), []).append(slot)
         # For each tensor, all that hold it.
         self.tensors = list(shared.values())

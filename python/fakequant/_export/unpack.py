@@ -11,7 +11,7 @@ import numpy as np
 from .. import _checks
 from .._io import packed as _packed
 from .._io.files import PathLike, version_of
-from .._layers import checkpoint
+from .._layers import checkpoint, pins
 from .._layers.prepared import LINEAR
 from .._layers.quantizer import PINNED, STORED, Quantizer
 from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
@@ -54,6 +54,10 @@ def _packed_by(entries: dict[str, Any], name: str) -> Quantized | None:
     return weight.parts[int(index) % len(weight.parts) if index.isdigit() else 0].quantized
 
 
+def _is_gradients(quantizer: str) -> bool:
+    return quantizer.endswith("gradient_quantizer")
+
+
 def _described(entries: dict[str, Any], name: str, each: Any, version: int) -> _Described:
     for field in Scales._fields:
         # These are for other readers: the observer's state implies them.
@@ -70,7 +74,7 @@ def _described(entries: dict[str, Any], name: str, each: Any, version: int) -> _
         numbers = [_checks.integer("a header's item", n, 0, 2**23) for n in each["header"]]
         state[checkpoint.HEADER] = np.array(numbers, np.float32)
         called = None if each["called"] is None else _checks.flag("called", each["called"])
-        for field in Scales.shapes(scheme).given() if numbers[:1] == [3] else ():
+        for field in pins.fields(scheme) if numbers[:1] == [checkpoint.PINNED_VERSION] else ():
             codes, key = _packed_by(entries, name), PINNED + field
             state[key] = getattr(codes, field) if codes else entries.pop(join(name, key))
     rounding = {"scheme": str(scheme), "observer": each["observer"]}
@@ -123,6 +127,8 @@ class Loading:
         for name, layer in contents.layers.items():
             with naming("load into", name or "the model"):
                 storage.check_loadable(layer)
+                if any(each.merged for each in getattr(layer, "_adapters", ())):
+                    raise ValueError("its adapter is merged. Call unmerge_adapter first.")
         try:
             self._check_quantizers()
             self._check_tensors()
@@ -142,9 +148,6 @@ class Loading:
         except ValueError as error:
             raise ValueError(f"{self._path} does not fit the model: {error}") from None
 
-    def _packed_by(self, name: str) -> Quantized | None:
-        return _packed_by(self._tensors, name)
-
     def _was_left_out(self, name: str) -> bool:
         """Until version 3, `prepare` knew only linear and convolution layers."""
         around = (self._contents.layers.get(each) for each in lineage(name))
@@ -152,20 +155,14 @@ class Loading:
 
     def _check_quantizers(self) -> None:
         own, saved = self._contents.quantizers, self._quantizers
-        needed = [
-            name
-            for name, each in saved.items()
-            if each.enabled
-            and not self._packed_by(name)
-            and not name.endswith("gradient_quantizer")
-        ]
-        remedy = "; prepare it as the saved model was"
-        _check_lacks("model", "quantizer", (name for name in needed if name not in own), remedy)
-        unknown = (name for name in own if name not in saved and not self._packed_by(name))
-        lacked = (
-            n for n in unknown if own[n]._plan.role != "gradient" and not self._was_left_out(n)
+        odd = [name for name in own.keys() ^ saved.keys() if not _packed_by(self._tensors, name)]
+        needed = (n for n in odd if n in saved and saved[n].enabled and not _is_gradients(n))
+        unknown = (
+            n for n in odd if n in own and not _is_gradients(n) and not self._was_left_out(n)
         )
-        _check_lacks("file", "quantizer", lacked, remedy)
+        remedy = "; prepare it as the saved model was"
+        _check_lacks("model", "quantizer", needed, remedy)
+        _check_lacks("file", "quantizer", unknown, remedy)
 
     def _check_tensors(self) -> None:
         contents, saved = self._contents, self._tensors
@@ -190,16 +187,16 @@ class Loading:
             _check_lacks("file", "extra state of", extras - self._extras.keys())
 
     def _restore(self, name: str, quantizer: Quantizer) -> None:
-        saved = self._quantizers.get(name)
+        saved, codes = self._quantizers.get(name), _packed_by(self._tensors, name)
         if saved is None:
-            if self._version == 1 and not quantizer._peers and (codes := self._packed_by(name)):
+            if self._version == 1 and codes and not quantizer._peers:
                 _start_from_scales(quantizer, codes)
             elif quantizer._plan.role != "gradient":
                 quantizer.enabled = False
             return
         group = rounding_of(quantizer, self._names).get("group")
         is_alike = group == saved.rounding.get("group") and _can_round_as(quantizer, saved)
-        if self._packed_by(name) and not is_alike:
+        if codes and not is_alike:
             # Its weight gets the rounded values, which it would round again.
             quantizer.enabled = False
             return
@@ -234,14 +231,13 @@ class Loading:
 
     def _check_shared(self, slot: Slot) -> None:
         weight = self._tensors.get(slot.name)
-        if isinstance(weight, Weight) and slot.is_rounded and slot.group is not None:
+        if isinstance(weight, Weight) and slot.group is not None:
             ours = DeployedSite(self._deployed, slot.rows[0]).codes()
             if not weight.has_codes_of(Weight([ours])):
                 raise ValueError(f"{slot.name!r} is damaged, or is tied only in the model")
 
     def _find(self, slots: list[Slot]) -> Array | None:
-        is_shared = slots[0].is_rounded and slots[0].group is not None
-        options = self._tensors[slots[0].name].candidates(only_best=is_shared)
+        options = self._tensors[slots[0].name].candidates(is_shared=slots[0].group is not None)
         return next((each for each in options if all(self._suits(s, each) for s in slots)), None)
 
     def _own_values(self, slot: Slot) -> Array:

@@ -125,7 +125,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     all of them or none. A link stays, and its target is replaced.
     """
     given, first = as_path(path), destination(path)
-    with _writing(path), ExitStack() as stack:
+    with _writing(path), ExitStack() as stack, ExitStack() as locks:
 
         def folder_beside(target: Path) -> Path:
             folder = tempfile.mkdtemp(prefix=_DRAFTS, dir=target.parent)
@@ -135,18 +135,18 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         draft = folder_beside(first) / given.name
         yield draft
         folders: dict[Path, Path] = {}
-        for each in draft, *sorted(set(draft.parent.iterdir()) - {draft}):
+        if others := sorted(set(draft.parent.iterdir()) - {draft}):
+            # The ranks of a job may all write the same set. Not every file system has locks.
+            with suppress(OSError):
+                locks.callback(os.close, lock := os.open(first.parent, os.O_RDONLY))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        for each in draft, *others:
             name = given.with_name(each.name)
             if (target := destination(name)) in folders:
                 raise ValueError(f"cannot write {name}: it and {path} are links to one file")
             with _writing(name):
                 folders[target] = folder_beside(target)
                 _stage(each, target, folders[target])
-        # The ranks of a job may all write the same set of files.
-        with suppress(OSError):  # Not every file system has locks.
-            stack.callback(os.close, lock := os.open(first.parent, os.O_RDONLY))
-            if len(folders) > 1:
-                fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             _swap(folders)
         except BaseException as error:

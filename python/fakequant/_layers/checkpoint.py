@@ -19,7 +19,7 @@ from .quantizer import PINNED, STORED, Quantizer
 from .ranges import blank_state, ranges_of, state_from
 from .settings import Settings
 
-VERSION = 3
+VERSION = PINNED_VERSION = 3
 # Under this name PyTorch's tools expect an entry that is no parameter or buffer.
 HEADER = "_extra_state"
 PINS = tuple(PINNED + name for name in Scales._fields)
@@ -59,7 +59,8 @@ def header(quantizer: Quantizer, foreign: str | None = None) -> Array:
     layout = _OBSERVERS.index(foreign or quantizer._observer), quantizer._settings.scheme.symmetric
     switches = quantizer._enabled, quantizer._frozen, quantizer._held and not foreign
     scheme = quantizer._plan.evaluation_scheme.encode() if quantizer._pins else b""
-    return np.array([*_Header(3 if scheme else 2, *layout, *switches), *scheme], np.float32)
+    fields = _Header(PINNED_VERSION if scheme else 2, *layout, *switches)
+    return np.array([*fields, *scheme], np.float32)
 
 
 def saved(quantizer: Quantizer) -> dict[str, Array]:
@@ -78,7 +79,9 @@ def _read_header(values: Array) -> tuple[_Header, Scheme | None]:
     size = len(_Header._fields)
     with suppress(ValueError, TypeError):
         found, text = _Header(*numbers[:size]), bytes(numbers[size:]).decode()
-        if 0 <= found.observer < len(_OBSERVERS) and bool(text) == (found.version == 3):
+        if 0 <= found.observer < len(_OBSERVERS) and bool(text) == (
+            found.version == PINNED_VERSION
+        ):
             return found, as_scheme(text) if text else None
     raise ValueError(f"its {HEADER} is damaged, or needs a newer fakequant: {values}")
 

@@ -9,12 +9,13 @@ from .._scheme import as_scheme
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, to_array
 from .._tensors.functional import fake_quantize, quantize, quantize_gradient
+from .._tensors.scales import Scales
 from .settings import Plan, Settings
 from .sharing import Peer, extremes, largest_state
 from .site import Site
 from .watch import LearnedRange, Optimizers, Watch
 
-# What a checkpoint holds, and what `pending` holds where there is no data: see funcs/observer.h.
+# What a checkpoint holds, and what `pending` holds where there is no data: see observer.h.
 STORED = ("range", "count", "history", "share")
 # In the order of the native calls.
 STATE = ("range", "count", "history", "pending", "share")
@@ -270,6 +271,10 @@ class Quantizer:
         groups = self._plan.transposed_groups
         return x if groups is None else _as_matrix(x, groups)
 
+    def _unviewed(self, viewed: Tensor, like: Tensor) -> Tensor:
+        groups = self._plan.transposed_groups
+        return viewed if groups is None else _from_matrix(viewed, like.shape, groups)
+
     def _whole(self, weight: Tensor, like: Tensor) -> Tensor:
         """A peer's weight as its own quantizer gets it, though it may be sharded now."""
         return weight
@@ -345,10 +350,7 @@ class Quantizer:
             return self._arguments(*self._evaluate(shown))
         if shown is x:
             return {}
-        found = quantize(shown, self._plan.evaluation_scheme)
-        if self._plan.given == "range" and found.range is None:
-            return {"scale": found.scale}
-        return self._arguments(getattr(found, self._plan.given), found.zero_point)
+        return Scales.of(quantize(shown, self._plan.evaluation_scheme)).outermost().given()
 
     def _given(self, x: Tensor) -> dict[str, Tensor]:
         """Shows x to the observer, and returns the arguments that it has for fake_quantize."""
@@ -381,9 +383,7 @@ class Quantizer:
         seed = None if scheme == plan.evaluation_scheme else self._seed()
         estimator = self._settings.estimator if self._pins else plan.estimator
         y = fake_quantize(viewed, scheme, estimator=estimator, seed=seed, **given)
-        if plan.transposed_groups is None:
-            return y
-        return _from_matrix(y, x.shape, plan.transposed_groups)
+        return self._unviewed(y, x)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}

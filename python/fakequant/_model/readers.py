@@ -235,8 +235,14 @@ def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
     keys = {id(layer): _keys(layer) for _, layer in named}
     names = set().union(*keys.values())
     readings = {name: _Reading(layer, children, names) for name, layer in named}
+    # LoRA's own code has given way to ours, and its `weight` is that of the layer inside.
+    adapted = {
+        id(each): id(layer) for _, layer in named for each in vars(layer).get("_adapters", ())
+    }
     found = set()
-    for name, reading in readings.items():
+    for name, reading in (
+        (name, readings[name]) for name, each in named if id(each) not in adapted
+    ):
         found |= reading.read_in_calls if only_calls else reading.read
         if reading.untold:
             handled = reading.handled or readings[name.rpartition(".")[0]].handled
@@ -245,4 +251,4 @@ def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
                     itertools.product(["", at.rpartition(".")[2]], ["", *keys[id(layer)]])
                 ):
                     found.add(id(layer))
-    return found
+    return {adapted.get(each, each) for each in found}

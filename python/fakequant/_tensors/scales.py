@@ -28,6 +28,10 @@ class Scales(NamedTuple):
             () if scheme._has_two_levels else None,
         )
 
+    def outermost(self) -> "Scales":
+        """Those that can be kept or shared. Under a tensor scale, the rest follow from the data."""
+        return self if self.tensor_scale is None else Scales(tensor_scale=self.tensor_scale)
+
     def given(self) -> dict[str, Any]:
         """Those that are not None, as keywords."""
         return {name: each for name, each in self._asdict().items() if each is not None}

@@ -2,6 +2,7 @@
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
 from .._analysis.activations import Activations as _Activations
+from .._export.pinning import Pinning as _Pinning
 from .._layers.site import Site
 
 # The adapter is imported now so that to_static finds its marks on fakequant's functions.
@@ -12,18 +13,19 @@ from ._export import export
 from ._factories import Observer, Quanter
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
-from ._packed import WEIGHTS as _WEIGHTS
+from ._packed import UNPREPARING as _UNPREPARING
 from ._prepare import MODELS as _MODELS
 from ._qat import load_qat
 from ._step import update_on_step
 
 _CALIBRATING = _Calibrating(_MODELS)
+_PINNING = _Pinning(_MODELS)
 
 analyze = _Activations(_MODELS).analyze
 prepare = _MODELS.prepare
-unprepare = _WEIGHTS.unprepare
-pin_scales = _WEIGHTS.pin_scales
-unpin_scales = _WEIGHTS.unpin_scales
+unprepare = _UNPREPARING.unprepare
+pin_scales = _PINNING.pin_scales
+unpin_scales = _PINNING.unpin_scales
 register_rule = _MODELS.register_rule
 summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers

@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 from .._export.deployed import held_tensors
 from .._export.pack import PackedModels
 from .._export.storage import Slot, remember
-from .._export.weights import Weights
+from .._export.unprepare import Unpreparing
 from .._tensors.arrays import Array, check_readable
 from . import _compat
 from ._convert import check_eager
@@ -97,4 +97,4 @@ class _Paddle:
         raise NotImplementedError
 
 
-PACKED, WEIGHTS = PackedModels(MODELS, _Paddle()), Weights(MODELS, _Paddle())
+PACKED, UNPREPARING = PackedModels(MODELS, _Paddle()), Unpreparing(MODELS, _Paddle())

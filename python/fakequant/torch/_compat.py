@@ -8,6 +8,41 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch._C._functorch import is_gradtrackingtensor as is_gradtrackingtensor
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+# Whether a transform of torch.func is running.
+is_transformed = torch._C._are_functorch_transforms_active
+has_storage = torch._C._has_storage
+is_view = torch.Tensor._is_view
+# Zeros that have no memory, as autograd makes them.
+is_bare_zero = torch.Tensor._is_zerotensor
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# Unlike torch.compiler.disable, it does not import the compiler.
+never_compiled = _disable_dynamo
+_is_functional = torch._is_functional_tensor
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+
+
+def is_recorded() -> bool:
+    """Whether a TorchDispatchMode, or TorchScript's tracer, sees every operator."""
+    # The stack lacks modes that come before dispatch, and another thread can clear the flag.
+    return _count_modes() > 0 or is_in_torch_dispatch_mode() or _is_tracing()
+
+
+def has_memory(tensor: Any) -> bool:
+    """The wrappers of torch.func and of functionalization have none of their own."""
+    return has_storage(tensor) and not _is_functional(tensor)
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
 
 _HANDLES_SCALING = "_step_supports_amp_scaling"
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Proxy
 
 from .. import _checks
@@ -17,7 +16,7 @@ from .._layers.standalone import Standalone
 from .._layers.watch import LearnedRange, name_of
 from .._model.ranks import split_refusal
 from .._tensors.arrays import Array
-from . import _observe, _shards
+from . import _compat, _observe, _shards
 from ._memory import is_traced, is_transformed
 from ._optimizers import OPTIMIZERS
 
@@ -49,7 +48,7 @@ def _exact(entry: Tensor) -> Tensor:
     return entry if entry.dtype is torch.float64 else entry.float()
 
 
-class FakeQuantize(Standalone, nn.Module):
+class FakeQuantize(Standalone, _compat.StatefulModule):
     __doc__ = Standalone.__doc__
     _layer_type = nn.Module
     _library = torch
@@ -107,7 +106,7 @@ class FakeQuantize(Standalone, nn.Module):
             delattr(self, name)
 
     def _fit(self, shape: Sequence[int]) -> None:
-        if torch.compiler.is_compiling() or (is_traced() and type(torch.empty(0)) is FakeTensor):
+        if torch.compiler.is_compiling() or (is_traced() and _compat.makes_fake_tensors()):
             raise RuntimeError(
                 "fakequant's per-channel observer must have its size before torch.compile or a "
                 "trace: run the model once in evaluation mode, or give FakeQuantize its channels"
@@ -121,7 +120,7 @@ class FakeQuantize(Standalone, nn.Module):
 
     def _own_state(self) -> dict[str, Tensor]:
         """Mends what tools do that move or cast parameters and buffers by themselves."""
-        buffers: Any = self._buffers
+        buffers = _compat.own_buffers(self)
         count = buffers["count"]
         if count.dtype is not torch.float32:
             with _inference_mode(False):
@@ -139,8 +138,7 @@ class FakeQuantize(Standalone, nn.Module):
         }
 
     def _groups(self) -> int:
-        buffers: Any = self._buffers
-        return int(buffers["count"].shape[0])
+        return int(_compat.own_buffers(self)["count"].shape[0])
 
     def _observe(self, x: Tensor, mode: str, state: Any = None) -> tuple[Tensor, Tensor]:
         original = self.pending
@@ -160,7 +158,7 @@ class FakeQuantize(Standalone, nn.Module):
         if before is not None and self._shard is not None:
             # The rest may be older than the parameter.
             self._shard.store(wide, where=wide != before)
-        if mode == "defer" and original is not self.pending and hasattr(self, "_is_replica"):
+        if mode == "defer" and original is not self.pending and _compat.is_replica(self):
             # DataParallel drops its copies of the layer after each call.
             original.clamp_(min=self.pending.to(original.device))
         return given
@@ -177,7 +175,7 @@ class FakeQuantize(Standalone, nn.Module):
         return range - self._constant(range)
 
     def _constant(self, tensor: Tensor) -> Tensor:
-        if not is_traced() or torch._C._is_tracing() or tensor.dtype is not torch.float32:
+        if not is_traced() or _compat.is_script_tracing() or tensor.dtype is not torch.float32:
             return tensor.detach()
         # make_fx and torch.export drop a detach, but no gradient passes through integers.
         return tensor.view(torch.int32).view(torch.float32)
@@ -190,7 +188,7 @@ class FakeQuantize(Standalone, nn.Module):
         return self._observe(x, _observe.STORE_IF_STARTED)
 
     def _is_eager(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
+        if torch.compiler.is_compiling() or _compat.is_script_tracing() or is_transformed():
             return False
         return type(x) in _PLAIN_TYPES and not x.is_meta
 
@@ -258,13 +256,13 @@ class FakeQuantize(Standalone, nn.Module):
         y: Tensor = self._quantize(x)
         return y
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert(self, apply: Callable[[Any], Any], conversion: Any) -> None:
         def keeping_dtype(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
+            result: Tensor = conversion(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
         was_meta = self._observer != "dynamic" and self.count.is_meta
-        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        apply(keeping_dtype)
         if self._shard is not None:
             # A conversion may make a new parameter, or take the old one's hooks.
             self._shard.follow(self.range)
@@ -274,7 +272,6 @@ class FakeQuantize(Standalone, nn.Module):
             self._allocate(self._state_shapes(self._groups()))
         elif self._observer != "dynamic" and not self.pending.is_meta:
             self.pending = keeping_dtype(self.pending)
-        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -291,28 +288,22 @@ class FakeQuantize(Standalone, nn.Module):
             header = {checkpoint.HEADER: state.float().numpy(force=True)}
             checkpoint.restore(self, checkpoint.migrated(self, header))
 
-    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        state, prefix, *_, errors = arguments
+    def _receive(self, state: dict[str, Any], prefix: str) -> None:
         found = {
             name: state[prefix + name] for name in checkpoint.ENTRIES if prefix + name in state
         }
         if _shards.is_sharded(found.get("range")) and not found["range"].is_meta:
             found["range"] = _shards.whole(found["range"])
-        # Others have no values to check here, and torch loads them as they are.
-        if all(type(each) in _PLAIN_TYPES and not each.is_meta for each in found.values()):
-            arrays = {name: _exact(each).numpy(force=True) for name, each in found.items()}
-            try:
-                new = checkpoint.migrated(self, arrays)
-            except ValueError as error:
-                errors.append(f"cannot load the quantizer {prefix.rstrip('.')}: {error}")
-                return
-            checkpoint.restore(self, new)
-            # Loaded once more below, which `assign=True` and the lists of keys rely on.
-            if new.state:
-                device = next(iter(found.values())).device
-                names = STORED if "history" in found else found.keys() & STORED
-                state.update({prefix + n: torch.tensor(new.state[n], device=device) for n in names})
-                if self._shard is not None and "range" in names:
-                    state[prefix + "range"] = _shards.part(state[prefix + "range"], self._shard.parameter)
-            state[prefix + checkpoint.HEADER] = torch.tensor(checkpoint.header(self), device="cpu")
-        super()._load_from_state_dict(*arguments, **keywords)
+        if any(type(each) not in _PLAIN_TYPES or each.is_meta for each in found.values()):
+            return  # They have no values to check here, and torch loads them as they are.
+        arrays = {name: _exact(each).numpy(force=True) for name, each in found.items()}
+        checkpoint.restore(self, new := checkpoint.migrated(self, arrays))
+        # torch loads them once more, which `assign=True` and the lists of keys rely on.
+        if new.state:
+            device = next(iter(found.values())).device
+            for name in STORED if "history" in found else found.keys() & STORED:
+                entry = torch.tensor(new.state[name], device=device)
+                if self._shard is not None and name == "range":
+                    entry = _shards.part(entry, self._shard.parameter)
+                state[prefix + name] = entry
+        state[prefix + checkpoint.HEADER] = torch.tensor(checkpoint.header(self), device="cpu")

@@ -10,23 +10,26 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 from torch.onnx import ONNXProgram
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._export import onnx_nodes
-from .._export.deployed import codes_of, exporting, observed_scales
+from .._export.deployed import DeployedModel, DeployedSite, codes_of
+from .._export.unrounding import same_codes
 from .._io.files import PathLike, atomic_path
-from .._layers.quantizer import Quantizer, _from_matrix, find_quantizers
-from .._scheme import as_scheme
-from .._tensors.arrays import Array, to_array
+from .._layers import pins
+from .._layers.quantizer import Quantizer
+from .._model.sites import find_quantizers
+from .._tensors.functional import Quantized
+from .._tensors.scales import Scales
+from . import _compat, _onnx_layers
 from ._memory import check_memory
 from ._prepare import MODELS, TORCH
 from ._scratch import scratch
+from ._shards import is_sharded
 
 _DOMAIN = "fakequant"
 
@@ -37,54 +40,48 @@ _Example = tuple[tuple[Any, ...], dict[str, Any]]
 class _Site:
     """One quantizer. `meet` and then `placeholder` stand in for its `_quantize`."""
 
-    def __init__(self, index: int, name: str, quantizer: Quantizer) -> None:
-        self._index, self.name, self.quantizer = index, name, quantizer
-        self._scheme = as_scheme(quantizer._plan.evaluation_scheme)
-        # The codes and scales of each call, since layers may share a quantizer.
-        self._weights: list[dict[str, Array]] = []
+    def __init__(self, index: int, site: DeployedSite) -> None:
+        self._index, self.deployed, self.quantizer = index, site, site.quantizer
+        # Those of each call, since layers may share a quantizer, and compute its weight.
+        self._weights: list[Quantized] = []
         self._calls = itertools.count()
 
     def meet(self, x: Tensor) -> Any:
-        with exporting(self.name, self.quantizer):
+        with self.deployed.naming():
             if x.dtype == torch.float64:
                 raise ValueError("QuantizeLinear and DequantizeLinear take no float64")
-            if self.quantizer._plan.role == "weight":
-                self._weights.append(self._codes(x))
+            if self.deployed.role == "weight":
+                onnx_nodes.check_weight(self.deployed.scheme)
+                new = codes_of(self.quantizer, x).quantized
+                is_old = self._weights and same_codes(self._weights[-1], new)
+                self._weights.append(self._weights[-1] if is_old else new)
             else:
                 self._scales()
         return type(self.quantizer)._quantize(self.quantizer, x)
 
-    def _codes(self, weight: Tensor) -> dict[str, Array]:
-        onnx_nodes.check_weight(self._scheme)
-        q = codes_of(self.quantizer, weight).quantized
-        fields = {"codes": q.codes, "scale": q.scale, "zero_point": q.zero_point}
-        new = {key: to_array(key, each) for key, each in fields.items() if each is not None}
-        for old in self._weights[-1:]:
-            if all(np.array_equal(old[key], new[key]) for key in new):
-                return old
-        return new
-
-    def _scales(self) -> dict[str, Array]:
-        is_dynamic = self.quantizer._plan.observer == "dynamic"
-        onnx_nodes.check_activation(self._scheme, is_dynamic)
-        found = {} if is_dynamic else observed_scales(self.quantizer)._asdict()
-        return {name: each for name, each in found.items() if each is not None}
+    def _scales(self) -> Scales:
+        quantizer = self.quantizer
+        is_dynamic = not (quantizer._keeps_range() or quantizer._pins)
+        if is_dynamic and quantizer._peers:
+            raise ValueError("it shares its scales, but depends on the model's input")
+        onnx_nodes.check_activation(self.deployed.scheme, is_dynamic)
+        return pins.read(quantizer) if quantizer._pins else self.deployed.scales()
 
     def placeholder(self, x: Tensor) -> Any:
-        viewed, groups = self.quantizer._viewed(x), self.quantizer._plan.transposed_groups
+        viewed = self.quantizer._viewed(x)
         attributes: dict[str, Any] = {"index": self._index, "call": next(self._calls)}
         y = torch.onnx.ops.symbolic(
             f"{_DOMAIN}::Site", [viewed], attributes, dtype=x.dtype, shape=viewed.shape
         )
-        return y if groups is None else _from_matrix(y, x.shape, groups)
+        return self.quantizer._unviewed(y, x)
 
     def expand(self, node: ir.Node, graph: ir.Graph, is_constant: bool) -> None:
         """Replaces a placeholder. Its constants go to the main graph."""
         (x,), (y,), call = node.inputs, node.outputs, node.attributes["call"].as_int()
         assert x is not None and y.shape is not None and y.dtype
         shape = [each if isinstance(each, int) else None for each in y.shape]
-        name = self.name or "quantizer"
-        nodes = onnx_nodes.Nodes(f"{name}.{call}" if call else name, self._scheme, shape)
+        name = self.deployed.row.path or "quantizer"
+        nodes = onnx_nodes.Nodes(f"{name}.{call}" if call else name, self.deployed.scheme, shape)
         if is_constant and self._weights:
             result = nodes.weight(self._weights[call % len(self._weights)], y.dtype)
         else:
@@ -97,11 +94,9 @@ class _Site:
 
 
 def _sites(model: nn.Module) -> list[_Site]:
-    names: dict[Quantizer, str] = {}
-    for name, quantizer in find_quantizers(MODELS.named_layers(model)).items():
-        if quantizer.enabled and quantizer._plan.role != "gradient":
-            names.setdefault(quantizer, name)
-    return [_Site(index, name, each) for index, (each, name) in enumerate(names.items())]
+    find_quantizers(named := MODELS.named_layers(model))
+    first = {each.quantizer: each for each in reversed(DeployedModel(TORCH, named).sites)}
+    return [_Site(index, each) for index, each in enumerate(first.values())]
 
 
 @contextmanager
@@ -110,7 +105,7 @@ def _evaluating(
 ) -> Iterator[None]:
     """The model in evaluation mode, with `method` for each site and no other quantizer."""
     for name, parameter in model.named_parameters():
-        if not parameter.is_meta:
+        if not parameter.is_meta and not is_sharded(parameter):
             check_memory(name, parameter)
     with scratch(model), TORCH.uncompiled():
         for name, parameter in model.named_parameters():
@@ -127,14 +122,14 @@ def _evaluating(
 
 def _apart(example: _Example) -> _Example:
     """Copies, since torch takes a tensor that is given twice for one input, and may write to it."""
-    copies: _Example = tree_map_only(Tensor, lambda x: x.detach().clone(), example)
+    copies: _Example = _compat.map_tensors(lambda x: x.detach().clone(), example)
     return copies
 
 
 def _dynamic_batch(model: nn.Module, example: _Example) -> Any:
     shapes = torch.export.ShapesCollection()
-    for each in tree_leaves(example):
-        if isinstance(each, Tensor) and each.ndim:
+    for each in _compat.tensors_in(example):
+        if each.ndim:
             shapes[each] = {0: torch.export.Dim.AUTO}
     return shapes.dynamic_shapes(model, *example)
 
@@ -151,7 +146,7 @@ def _expand(model: ir.Model, sites: list[_Site]) -> None:
             placeholders.append((node, is_constant))
     for node, is_constant in placeholders:
         site = sites[node.attributes["index"].as_int()]
-        with exporting(site.name, site.quantizer):
+        with site.deployed.naming():
             site.expand(node, model.graph, is_constant)
     model.opset_imports.pop(_DOMAIN, None)
     ir.passes.Sequential(
@@ -178,9 +173,11 @@ def _trace(
     sites = _sites(model)
     # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
     with _evaluating(model, sites, _Site.meet), torch.no_grad():
+        _onnx_layers.refuse_projections(model)
         args, kwargs = _apart(example)
         model(*args, **kwargs)
     with _evaluating(model, sites, _Site.placeholder):
+        inside = _onnx_layers.adapt(model)
         args, kwargs = _apart(example)
         if dynamic_shapes is None:
             dynamic_shapes = _dynamic_batch(model, (args, kwargs))
@@ -193,10 +190,16 @@ def _trace(
                 dynamo=True,
                 dynamic_shapes=dynamic_shapes or None,
                 opset_version=onnx_nodes.OPSET,
+                custom_translation_table=_onnx_layers.translations(),
                 verbose=False,
                 **names,
             )
         except torch.onnx.OnnxExporterError as error:
+            if inside:
+                raise ValueError(
+                    f"cannot export {inside[-1] or 'the model'}: torch.export cannot trace its "
+                    "forward, for the reason above"
+                ) from error
             if "torch.ops.fakequant." not in str(error):
                 raise
             raise ValueError(
@@ -217,7 +220,7 @@ def _open_axes(program: ONNXProgram) -> list[list[int]]:
 
 def _lengthened(example: _Example, open_axes: list[list[int]]) -> _Example | None:
     """The example, repeated along each open axis of length 1. None if there is none."""
-    tensors = [each for each in tree_leaves(example) if isinstance(each, Tensor)]
+    tensors = _compat.tensors_in(example)
     if len(tensors) != len(open_axes):
         return None
     # Unlike any other, so that an input that is meant to broadcast does not come to fit.
@@ -230,7 +233,7 @@ def _lengthened(example: _Example, open_axes: list[list[int]]) -> _Example | Non
     if shapes == [x.shape for x in tensors]:
         return None
     rest = iter(shapes)
-    longer: _Example = tree_map_only(Tensor, lambda x: x.expand(next(rest)), example)
+    longer: _Example = _compat.map_tensors(lambda x: x.expand(next(rest)), example)
     return longer
 
 

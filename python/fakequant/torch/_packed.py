@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 from .._export.deployed import held_tensors
 from .._export.pack import PackedModels
 from .._export.storage import Slot, remember, untie
-from .._export.weights import Weights
+from .._export.unprepare import Unpreparing
 from .._io.packed import PLAIN_DTYPES
 from .._model.patterns import Named
 from .._tensors.arrays import Array, check_readable, dtype_name, obstacle_of
@@ -155,4 +155,4 @@ class _Torch:
         _compat.load_own_entries(layer, extras)
 
 
-PACKED, WEIGHTS = PackedModels(MODELS, _Torch()), Weights(MODELS, _Torch())
+PACKED, UNPREPARING = PackedModels(MODELS, _Torch()), Unpreparing(MODELS, _Torch())

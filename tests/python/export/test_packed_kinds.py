@@ -4,8 +4,10 @@ from pathlib import Path
 
 import fakequant as fq
 import numpy as np
+import peft
 import pytest
 import safetensors.numpy
+import torch
 from export.kinds import KINDS, outputs, plain, prepared
 from layers.frameworks import TORCH, each_framework
 from support import assert_same_bits
@@ -140,3 +142,63 @@ def test_a_file_from_when_fewer_layers_were_rounded(f, exclude):
     f.q.load_packed(model, f"{name}.safetensors")
     np.testing.assert_allclose(outputs(f, model), np.load(f"{name}.npy"), rtol=1e-5, atol=1e-6)
     assert set(f.q.summary(model).quantized) == {"last.input", "last.weight"}
+
+
+def with_lora(key, **options):
+    model = plain(TORCH, "tied", key)
+    model.inner = plain(TORCH, "siblings", key)
+    model.register_forward_hook(lambda layer, _, y: layer.inner(y[..., :16]))
+    torch.manual_seed(key)
+    targets = options.pop("targets", ["q", "v"])
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=targets, **options)
+    return TORCH.q.prepare(peft.get_peft_model(model, config), "int4:block=8", include="embedding")
+
+
+def test_an_adapter_that_is_not_in_use_keeps_the_weight_that_it_needs(path):
+    model, fresh = with_lora(0), with_lora(1)
+    for each in model, fresh:
+        each.add_adapter("other", each.peft_config["default"])
+    TORCH.q.save_packed(model, path)
+    TORCH.q.load_packed(fresh, path)
+    for name in "default", "other":
+        model.set_adapter(name)
+        fresh.set_adapter(name)
+        assert_same_bits(outputs(TORCH, fresh), outputs(TORCH, model))
+
+
+def test_a_weight_that_is_read_through_its_adapter_stays_in_float(path):
+    model = with_lora(0)
+    model.inner.register_forward_hook(lambda layer, _, y: y @ layer.q.weight)
+    TORCH.q.save_packed(model, path)
+    assert [name for name in float_matrices(path) if "lora" not in name] == [
+        "base_model.model.inner.q.base_layer.weight"
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize(
+    ("options", "merged", "in_float"),
+    [
+        ({}, False, 0),
+        ({"lora_bias": True}, False, 0),
+        ({"lora_bias": True}, True, 0),
+        ({"use_dora": True}, False, 2),
+        ({"targets": ["head"]}, False, 1),
+    ],
+)
+def test_loras_merged_weight_is_packed_and_rounded(options, merged, in_float, path):
+    model = with_lora(0, **options)
+    if merged:
+        model.merge_adapter()
+    expected = outputs(TORCH, model)
+    TORCH.q.save_packed(model, path)
+    assert len([name for name in float_matrices(path) if "lora" not in name]) == in_float
+    assert_same_bits(outputs(TORCH, TORCH.q.load_packed(with_lora(1, **options), path)), expected)
+    if merged:
+        with pytest.raises(ValueError, match=r"inner\.q.*unmerge_adapter"):
+            TORCH.q.load_packed(model, path)
+    TORCH.q.unprepare(model, rounded=True)
+    # A bias that is merged is added in another order.
+    np.testing.assert_allclose(
+        outputs(TORCH, model), expected, atol=1e-6 * ("lora_bias" in options)
+    )

@@ -90,7 +90,10 @@ def test_training_and_calibration_move_the_weight_and_not_the_scales(f, observer
     weight = f.array(layer.weight)
     np.testing.assert_array_equal(weight == WEIGHT, (WEIGHT >= 1.875) | (WEIGHT < -2.125))
     layer.input_quantizer.enabled = False
-    np.testing.assert_array_equal(used(f, layer), reference.fake_quantize(weight, "int4", scale=0.25))
+    f.assign(layer.bias, np.zeros(32))
+    np.testing.assert_array_equal(
+        used(f, layer), reference.fake_quantize(weight, "int4", scale=0.25)
+    )
 
 
 @each_framework
