@@ -1,13 +1,15 @@
 #pragma once
 
 // For a Paddle operator of your own. This is the one header that needs Paddle's, so fakequant.h
-// leaves it out. Once it is included, PD_KERNEL turns every exception into one of Paddle's.
+// leaves it out. Once it is included, PD_KERNEL, PD_INFER_SHAPE and PD_INFER_DTYPE turn every
+// exception into one of Paddle's.
 
 #include <memory>
 #include <new>
 #include <stdexcept>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "fakequant/detail/fail.h"
 #include "fakequant/fakequant.h"
@@ -194,17 +196,36 @@ void Dispatch(const paddle::Tensor& x, const Body& body) {
 
 namespace detail {
 
-template <auto kFunction>
-void Kernel(paddle::CustomOpKernelContext* context) {
+template <auto kFunction, typename Result, typename... Arguments>
+Result Guarded(Arguments... arguments) {
   try {
-    PD_KERNEL (*kFunction)(context);
+    return kFunction(std::forward<Arguments>(arguments)...);
   } catch (...) {
     RethrowAsPaddle();
   }
+}
+
+// What Paddle's own three macros make of a function, before they are replaced below.
+template <auto kFunction>
+constexpr paddle::KernelFunc kKernel = PD_KERNEL(*kFunction);
+template <auto kFunction>
+constexpr paddle::InferShapeFunc kInferShape = PD_INFER_SHAPE(*kFunction);
+template <auto kFunction>
+constexpr paddle::InferDtypeFunc kInferDtype = PD_INFER_DTYPE(*kFunction);
+
+template <auto kFunction>
+decltype(kFunction) Guard() {
+  return Guarded<kFunction>;
 }
 
 }  // namespace detail
 }  // namespace fakequant::pd
 
 #undef PD_KERNEL
-#define PD_KERNEL(...) ::fakequant::pd::detail::Kernel<&__VA_ARGS__>
+#undef PD_INFER_SHAPE
+#undef PD_INFER_DTYPE
+#define FAKEQUANT_GUARD(kind, ...) \
+  ::fakequant::pd::detail::Guard<::fakequant::pd::detail::kind<&__VA_ARGS__>>()
+#define PD_KERNEL(...) FAKEQUANT_GUARD(kKernel, __VA_ARGS__)
+#define PD_INFER_SHAPE(...) FAKEQUANT_GUARD(kInferShape, __VA_ARGS__)
+#define PD_INFER_DTYPE(...) FAKEQUANT_GUARD(kInferDtype, __VA_ARGS__)

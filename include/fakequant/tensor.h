@@ -34,7 +34,7 @@ FQ_INLINE T FromFloat(ScaleType<T> value) {
   } else if constexpr (std::is_same_v<T, bfloat16>) {
     return {static_cast<uint16_t>(FAKEQUANT_BACKEND::ToBfloat16(value))};
   } else {
-    return value;
+    return static_cast<T>(value);
   }
 }
 

@@ -18,10 +18,11 @@ target_include_directories(fakequant::paddle INTERFACE
 target_compile_definitions(fakequant::paddle INTERFACE
   _GLIBCXX_USE_CXX11_ABI=1 PADDLE_WITH_CUSTOM_KERNEL PADDLE_NO_PYTHON)
 # By name, since pip deletes the Paddle that it built against, and whoever loads an operator has
-# loaded Paddle first. libpaddle.so needs Python, so only what calls it depends on it.
+# loaded Paddle first. libpaddle.so needs Python, so only what calls it depends on it. It also
+# exports parts of the C++ library, which therefore comes before it.
 target_link_directories(fakequant::paddle INTERFACE "${paddle_root}/base" "${paddle_root}/libs")
-target_link_options(fakequant::paddle INTERFACE LINKER:--as-needed)
-target_link_libraries(fakequant::paddle INTERFACE fakequant::fakequant -lpaddle -lphi_core -lcommon)
+target_link_libraries(fakequant::paddle INTERFACE fakequant::fakequant -lphi_core -lcommon -lstdc++
+  -Wl,--push-state,--as-needed,-lpaddle,--pop-state)
 
 function(fakequant_use_paddle_cuda target scope)
   target_compile_definitions(${target} ${scope} PADDLE_WITH_CUDA)

@@ -18,6 +18,9 @@ if(FAKEQUANT_GTEST_SOURCE)
                                                     PRIVATE ${FAKEQUANT_GTEST_SOURCE})
   target_link_libraries(fakequant_gtest PUBLIC Threads::Threads)
   add_library(GTest::gtest ALIAS fakequant_gtest)
+  add_library(fakequant_gtest_main STATIC ${FAKEQUANT_GTEST_SOURCE}/src/gtest_main.cc)
+  target_link_libraries(fakequant_gtest_main PUBLIC fakequant_gtest)
+  add_library(GTest::gtest_main ALIAS fakequant_gtest_main)
 else()
   find_package(GTest QUIET)
   if(NOT GTest_FOUND)
@@ -93,7 +96,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   endif()
 endif()
 
-# A separate project builds against what `cmake --install` gives. pip installs no headers.
+# A separate project builds against what `cmake --install` gives. pytest does so with pip's.
 if(NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
   set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
   add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
@@ -105,6 +108,10 @@ if(NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
   # Steps of about 4.3 / 127 deviations, with noise of a twelfth of their square, give 40 dB.
   set_tests_properties(example PROPERTIES FIXTURES_REQUIRED installed
                                           PASS_REGULAR_EXPRESSION "int8: (39|40)\\.. dB")
+endif()
+
+if(NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_BUILD_TYPE STREQUAL "Debug")
+  add_subdirectory(../kit kit)
 endif()
 
 if(NOT FAKEQUANT_EMULATOR)

@@ -39,12 +39,17 @@ if(FAKEQUANT_THRUST)
   # Thrust takes the stand-ins for CUDA's headers. The emulator has neither their 16-bit floats
   # nor their vector types, and the second definition is the guard of the header that needs those.
   set(thrust_definitions CCCL_DISABLE_FP16_SUPPORT _LIBCUDACXX___TUPLE_VECTOR_TYPES_H)
-  set_source_files_properties(${percentile} PROPERTIES LANGUAGE CXX
+  set(user ${PROJECT_SOURCE_DIR}/tests/kit/device_test.cu)
+  set_source_files_properties(${percentile} ${user} PROPERTIES LANGUAGE CXX
     COMPILE_OPTIONS "-O0;-isystem;${FAKEQUANT_THRUST}"
     COMPILE_DEFINITIONS "THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP;${thrust_definitions}")
   target_sources(fakequant_wave32 PRIVATE ${percentile})
+  add_executable(fakequant_kit_emulated_test ${user})
+  target_link_libraries(fakequant_kit_emulated_test PRIVATE fakequant fakequant_emulator
+                                                            GTest::gtest_main)
+  add_test(NAME kit_emulated COMMAND fakequant_kit_emulated_test --gtest_brief=1)
 else()
-  fakequant_leave_out("the emulated percentile" "Thrust was not found")
+  fakequant_leave_out("the emulated percentile and user's kernels" "Thrust was not found")
   target_compile_definitions(fakequant_wave32 PRIVATE FAKEQUANT_NO_SORT)
 endif()
 

@@ -53,6 +53,7 @@ sanitize() {
 }
 
 check "bit for bit" 90 "${suite[@]}" --gtest_filter='Functors/cuda.*'
+check "a user's kernels" 30 "$build/cmake/tests/cpp/kit/fakequant_kit_cuda_test" --gtest_brief=1
 check "PyTorch" 45 "$python" tests/gpu/check_torch.py
 sanitize memcheck 'Functors/cuda.*LaunchShape*:Functors/cuda.*VectorWidth:Functors/cuda.Range*:Functors/cuda.Histogram*:Functors/cuda.AbsPercentile*'
 sanitize racecheck 'Functors/cuda.SlowEveryLaunchShapeMatchesTheBaseline:Functors/cuda.HistogramsCount*'
