@@ -14,8 +14,8 @@ CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
 export CMAKE_ARGS
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build demo test test-debug test-asan test-tsan test-arm test-fuzz test-install test-huge \
-  bench lint lint-python lint-cpp
+.PHONY: build build-tests demo test test-cpp test-python test-debug test-asan test-tsan test-arm \
+  test-fuzz test-install test-huge bench lint lint-python lint-cpp
 
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
@@ -33,10 +33,20 @@ build: .venv/demo.installed
 demo: build
 	$(IN_VENV) python examples/digits.py
 
-test: .venv/test.installed
+build-tests: .venv/test.installed
 	$(call install,ON,OFF)
+
+test: build-tests
+	$(MAKE) test-cpp
+	$(MAKE) test-python
+
+# These two run what build-tests has built.
+test-cpp:
 	$(IN_VENV) $(CTEST) --test-dir $(BUILD)
-	$(IN_VENV) pytest -q -n $(JOBS) --dist loadfile
+
+# Each core has a worker, so the frameworks' own threads would only spin while they wait for one.
+test-python:
+	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n $(JOBS) --dist loadfile --durations=10
 	@$(IN_VENV) python -c 'import fakequant; print("Backends:", fakequant.backend_info())'
 
 # $(call build_suite,FOLDER,OPTIONS) builds the library and its C++ suite for the CPU alone.
@@ -84,6 +94,7 @@ bench: .venv/test.installed
 	$(call install,OFF,ON)
 	$(BUILD)/benchmarks/bench_cpu
 	$(BUILD)/benchmarks/bench_evenness
+	$(BUILD)/benchmarks/bench_inline
 	$(IN_VENV) python benchmarks/bench_peers.py --chart docs/speed.png
 	set -e; for name in paddle step calls calibration analyze; do \
 	  $(IN_VENV) python benchmarks/bench_$$name.py; done
