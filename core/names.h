@@ -50,6 +50,11 @@ inline const Names& NamesOf(ScaleRule /*tag*/) {
   return kNames;
 }
 
+inline const Names& NamesOf(AxisRole /*tag*/) {
+  static const Names kNames = {"none", "out", "in", "head"};
+  return kNames;
+}
+
 inline const Names& NamesOf(SecondLevel /*tag*/) {
   static const Names kNames = {"none", "tensor"};
   return kNames;

@@ -114,7 +114,7 @@ std::ostream& operator<<(std::ostream& stream, const Scheme& scheme) {
 Shape Scheme::ScaleShape(const Shape& shape) const {
   CheckBlock(*this);
   if (axis_role != AxisRole::kIndex) {
-    Fail("axis '", axis_role == AxisRole::kOut ? "out" : "in",
+    Fail("axis '", NameOf(axis_role),
          "' is for layers, which know their layout; give an integer here");
   }
   if (block.empty()) return axis ? Shape{shape[internal::ResolveAxis(*axis, shape)]} : Shape{};

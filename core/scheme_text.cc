@@ -90,11 +90,11 @@ Integer ParseInteger(std::string_view text, const char* expected, std::string_vi
 }
 
 void SetAxis(std::string_view value, Scheme& scheme) {
-  scheme.axis_role = value == "out"  ? AxisRole::kOut
-                     : value == "in" ? AxisRole::kIn
-                                     : AxisRole::kIndex;
-  if (value != "none" && scheme.axis_role == AxisRole::kIndex) {
-    scheme.axis = ParseInteger<int>(value, "axis must be an integer, 'out' or 'in'", value);
+  const internal::Names& roles = internal::NamesOf(AxisRole{});
+  if (std::find(roles.begin(), roles.end(), value) != roles.end()) {
+    scheme.axis_role = ParseName<AxisRole>("axis", value);
+  } else {
+    scheme.axis = ParseInteger<int>(value, "axis must be an integer, 'out', 'in' or 'head'", value);
   }
 }
 
@@ -212,7 +212,7 @@ std::string Scheme::ToString() const {
 
   std::vector<std::string> options;
   if (axis_role != AxisRole::kIndex) {
-    options.emplace_back(axis_role == AxisRole::kOut ? "axis=out" : "axis=in");
+    options.push_back("axis=" + NameOf(axis_role));
   } else if (axis) {
     options.push_back(Concat("axis=", *axis));
   }

@@ -91,7 +91,7 @@ void Calibration::Check() const {
          "a block's scale is computed from that block on every call, so there is nothing to "
          "calibrate");
   refuse(!two_levels && scheme.axis_role != AxisRole::kIndex,
-         "axis 'out' or 'in' needs a layer to resolve it; give the axis's number");
+         "a named axis needs a layer to resolve it; give the axis's number");
   refuse(two_levels && method == CalibrationMethod::kMse,
          "method 'mse' cannot choose a tensor scale, since the error depends on each block's own "
          "scale; use 'abs_max' or 'percentile'");

@@ -49,19 +49,23 @@ struct SumMagnitudes {
     const int64_t width = Min(cols, tile.cols - left);
     const double inverse = 1 / PowerOfLargest<W>(largest[group]);
     uint64_t units = 0;
-    uint64_t count = 0;
-    for (int64_t row = 0; row < height; ++row) {
-      const int64_t start = tile.origin + (top + row) * tiling.cols + left;
-      Word<W> finite_in_row = 0;
+    Word<W> count = 0;
+    const auto add = [&](const T* first, int64_t length, int64_t stride) {
       // The compiler makes vectors of tests on bits, but not of tests on floats.
-      for (int64_t col = 0; col < width; ++col) {
-        const Word<W> bits = ToBits(Abs(static_cast<W>(x[start + col])));
+      for (int64_t j = 0; j < length; ++j) {
+        const Word<W> bits = ToBits(Abs(static_cast<W>(first[j * stride])));
         const Word<W> finite = static_cast<Key<W>>(bits) < Key<W>{Ieee<W>::kExponent} ? 1 : 0;
         // The floats from 2 to 4 are one unit apart.
         units += ToBits(double{BitCast<W>(bits & (0 - finite))} * inverse + 2) - ToBits(2.0);
-        finite_in_row += finite;
+        count += finite;
       }
-      count += finite_in_row;
+    };
+    const int64_t start = tile.origin + top * tiling.cols + left;
+    // A piece past the edge of a short tile has no length.
+    if (width == 1 && height > 0) {
+      add(x + start, height, tiling.cols);
+    } else if (width > 1) {
+      for (int64_t row = 0; row < height; ++row) add(x + start + row * tiling.cols, width, 1);
     }
     sums[i] = {units >> 32, units & 0xffffffffU, count};
   }

@@ -45,7 +45,7 @@ enum class SecondLevel {
 };
 
 // An axis that a layer resolves for its own layout. Functors refuse all but kIndex.
-enum class AxisRole { kIndex, kOut, kIn };
+enum class AxisRole { kIndex, kOut, kIn, kHead };
 
 // A format, which values share a scale, and how that scale is found and applied.
 struct FAKEQUANT_API Scheme {
