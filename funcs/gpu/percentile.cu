@@ -18,6 +18,7 @@
 #include "funcs/gpu/divisor.h"
 #include "funcs/gpu/for_each.h"
 #include "funcs/gpu/pack.h"
+#include "funcs/plan/job.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
