@@ -82,10 +82,11 @@ def test_the_sdist_holds_what_git_tracks_and_no_more(run, sdist):
 def test_the_wheels_libraries_search_only_beside_themselves(run, wheel, folder):
     with zipfile.ZipFile(wheel) as archive:
         assert all(name.startswith("fakequant") for name in archive.namelist())
-        names = [name for name in archive.namelist() if name.endswith(".so")]
+        # libfakequant.so is a linker script.
+        names = [n for n in archive.namelist() if re.search(r"(?<!libfakequant)\.so|\.so\.", n)]
         libraries = [archive.extract(name, folder / "unpacked") for name in names]
     paths = re.findall(r"R(?:UN)?PATH.*\[(.*)\]", run("readelf", "--dynamic", *libraries))
-    assert sorted(paths) == ["$ORIGIN", "$ORIGIN/.."]
+    assert sorted(paths) == ["$ORIGIN", "$ORIGIN/..", "$ORIGIN/.."]
 
 
 @pytest.mark.usefixtures("wheel")
@@ -97,6 +98,14 @@ print(fq.fake_quantize(np.array([0.3, -1.3, 2.5, 7.0]), "int4").tolist())
 """
     assert run(python, "-c", source).strip() == "[0.0, -1.0, 2.0, 7.0]"
     assert "float8_e4m3fn" in run(python.with_name("fakequant"), "formats")
+
+
+@pytest.mark.usefixtures("wheel")
+def test_a_cmake_project_builds_against_the_wheel(run, python, folder):
+    package = run(python, "-c", "import fakequant; print(fakequant.get_cmake_dir())").strip()
+    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", "example", f"-Dfakequant_DIR={package}")
+    run("cmake", "--build", "example")
+    assert "dB" in run(folder / "example" / "compare_schemes", "int8")
 
 
 @pytest.mark.usefixtures("wheel")
