@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
     [
         "README.md",
         "docs/analysis.md",
+        "docs/attention.md",
         "docs/calibration.md",
         "docs/export.md",
         "docs/formats.md",

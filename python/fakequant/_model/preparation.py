@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from .._layers.experts import PerExpert
-from .._layers.prepared import OUTPUT_SLOT, Anchor, Prepared
+from .._layers.prepared import LINEAR, OUTPUT_SLOT, Anchor, Prepared
+from .._layers.ranges import naming
 from .._layers.settings import Settings
 from .._layers.sharing import Peer
 from .._layers.site import Site
@@ -14,6 +15,7 @@ from .building import Builder
 from .framework import Framework
 from .options import EXTRAS, Options, overridden
 from .patterns import Finder, Named, patterns
+from .readers import may_read
 from .rules import Coverage, Refusal, Rules
 
 
@@ -66,10 +68,28 @@ class Preparation:
         self._embeddings = set(sites)
         self.found |= embeddings.holders(self._framework, self._named, self.found, sites)
 
+    def _read_by_transformers(self) -> dict[str, set[str]]:
+        """For each layer of that library, the linear sublayers that it may go around."""
+        layers, parents = self._finder.layers, dict[str, dict[str, int]]()
+        for name, layer in self._named[1:]:
+            parent, _, own = name.rpartition(".")
+            if type(layers[parent]).__module__.startswith("transformers"):
+                inner = self._framework.unwrapped(layer)
+                if id(inner) in self.built and self.coverage(inner).anchors == LINEAR:
+                    parents.setdefault(parent, {})[own] = id(layer)
+        return {
+            name: steps
+            for name, read in (may_read(self._named, parents) if parents else {}).items()
+            if (steps := {own for own, key in parents[name].items() if key in read})
+        }
+
     def _cover_readers(self, left: set[int]) -> None:
         found = embeddings.embeddings(self._named, self.found)
         names = [name for name, layer, _ in found if id(layer) in self.built]
-        for name, steps in embeddings.readers(self._named, names).items():
+        readers = embeddings.readers(self._named, names) if names else {}
+        for name, steps in self._read_by_transformers().items():
+            readers.setdefault(name, set()).update(steps)
+        for name, steps in readers.items():
             layer = self._finder.layers[name]
             if id(layer) not in left and id(layer) not in self._old:
                 coverage = self.coverage(layer)
@@ -79,7 +99,9 @@ class Preparation:
 
     def add_layers(self, overrides: object, exclude: object) -> None:
         finder = self._finder
-        if overrides or any(self._defaults.values[each] for each in ("attention", "kv_cache")):
+        changes = overrides.values() if isinstance(overrides, Mapping) else ()
+        given = [self._defaults.values, *(each for each in changes if isinstance(each, Mapping))]
+        if any(each.get("attention") or each.get("kv_cache") for each in given):
             self._cover_attention()
         has_embeddings = self._defaults.values["embedding"] is not None
         if has_embeddings:
@@ -98,8 +120,7 @@ class Preparation:
             name = self._names[key]
             self._add_layer(name, finder.layers[name], options)
         self._add_needed(covered)
-        if has_embeddings:
-            self._cover_readers(left)
+        self._cover_readers(left)
 
     def _add_needed(self, covered: Iterable[int]) -> None:
         """The layers that have no quantizer, but without whose `run` another's would not work."""
@@ -154,6 +175,8 @@ class Preparation:
                 raise ValueError(f"outputs pattern {pattern!r} needs a scheme, or activation= one")
             for name in finder.matches("outputs", pattern):
                 layer = framework.unwrapped(finder.layers[name])
+                with naming("prepare", name):
+                    framework.obstacle(layer)  # It refuses one that is split across ranks.
                 is_called = id(layer) not in bypassed or id(layer) in served
                 if not (is_called and framework.is_callable(layer)):
                     raise ValueError(

@@ -84,13 +84,19 @@ def _attention(layer: Any) -> Coverage:
     return Coverage(SITES, run, check=check_ranges, mixins=(RoundsCache,))
 
 
-def _compatible(layer: Any) -> list[Site]:
+def run_compatible(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not paddle.in_dynamic_mode():
+        _compat.slice_projections(layer)
+    return layer._plain.forward(layer, *args, **kwargs)
+
+
+def _compatible(layer: Any) -> Coverage:
     """It calls its `out_proj`."""
     widths = zip("qkv", (layer.embed_dim, layer.kdim, layer.vdim), strict=True)
     sites = [Site.input(at, -1, n, f"{name}_proj_input") for at, (name, n) in enumerate(widths)]
     names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
     held = [name for name in names if getattr(layer, name) is not None]
-    return sites + [Site.weight(name, ("out", "in")) for name in held]
+    return Coverage(sites + [Site.weight(name, ("out", "in")) for name in held], run_compatible)
 
 
 def _fused(layer: Any) -> str:

@@ -1,6 +1,7 @@
 """The rule of any module that computes attention in its own code."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MethodType
@@ -19,6 +20,7 @@ from ._prepare import MODELS, TORCH
 # Those of transformers that compute with PyTorch's own functions.
 _IMPLEMENTATIONS = (None, "eager", "sdpa", "paged|eager", "paged|sdpa")
 _CACHE_NAMES = ("cache", "past_key_values", "past_key_value", "layer_past")
+_CACHE_TYPE = re.compile(r"transformers\.cache_utils\.\w*Cache\b")
 
 
 def _check_implementation(layer: Any) -> None:
@@ -68,7 +70,7 @@ def _attend(operands: Operands, args: Any, kwargs: Any) -> Any:
 def _cache_argument(kind: Any, is_of_transformers: bool) -> tuple[str, int | None] | None:
     for at, each in enumerate([*inspect.signature(kind.forward).parameters.values()][1:]):
         is_named = is_of_transformers and each.name in _CACHE_NAMES
-        if is_named or "transformers.cache_utils." in str(each.annotation):
+        if is_named or _CACHE_TYPE.search(str(each.annotation)):
             return each.name, None if each.kind is each.KEYWORD_ONLY else at
     return None
 
@@ -88,9 +90,14 @@ def _sites(layer: Any, names: code.Names) -> Coverage:
     return Coverage(SITES, RunAttention(*argument))
 
 
+def _is_apart(layer: Any, names: code.Names) -> bool:
+    """Whether its products are its own, and not those of any attention around it."""
+    return code.is_attention(names) or (code.count_products(names) > 0 and not code.is_step(layer))
+
+
 def _attention(layer: Any) -> Coverage | None:
     if not code.is_attention(names := code.names_in(layer)):
-        return None
+        return Coverage((), RunAttention()) if _is_apart(layer, names) else None
     found = _sites(layer, names)
 
     def check(quantizers: Mapping[str, Any]) -> None:
@@ -110,7 +117,7 @@ def _attention(layer: Any) -> Coverage | None:
                 )
 
     inner = [each for each in layer.modules() if each is not layer]
-    inner = [each for each in inner if code.is_attention(code.names_in(each))]
+    inner = [each for each in inner if _is_apart(each, code.names_in(each))]
     return found._replace(brings=inner, check=check)
 
 

@@ -26,7 +26,9 @@ class _Rounding:
         return bool(self._cache)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(DynamicCache() if self._cache is None else self._cache, name)
+        if self._cache is not None:
+            return getattr(self._cache, name)
+        return getattr(DynamicCache(config=getattr(self._operands.layer, "config", None)), name)
 
 
 class _RoundingBoth(_Rounding, EncoderDecoderCache):  # type: ignore[misc]

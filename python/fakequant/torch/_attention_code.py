@@ -45,6 +45,11 @@ def is_attention(names: Names) -> bool:
     return shows_attention(names) or any(each in names for each in OPAQUE)
 
 
+def is_step(layer: nn.Module) -> bool:
+    """Whether it counts as part of its parent's code, as nn.Softmax does."""
+    return next(layer.parameters(), None) is None
+
+
 @functools.lru_cache(maxsize=4096)
 def _mentions(code: CodeType) -> Names:
     names = Counter(
@@ -70,8 +75,8 @@ def _scope(function: FunctionType) -> dict[str, Any]:
     return scope
 
 
-def _forward(layer: nn.Module) -> Any:
-    return own_class(TORCH, layer).forward
+def _class(thing: Any) -> Any:
+    return own_class(TORCH, thing) if isinstance(thing, nn.Module) else type(thing)
 
 
 class _Reader:
@@ -80,7 +85,7 @@ class _Reader:
     def __init__(self, layer: nn.Module, seen: dict[FunctionType, Names]) -> None:
         # Not a `forward` that a wrapper has put there.
         self._attributes = {**vars(layer), **dict(layer.named_children()), "forward": None}
-        self._classes = [each for each in own_class(TORCH, layer).__mro__ if each is not nn.Module]
+        self._classes = [each for each in _class(layer).__mro__ if each is not nn.Module]
         self._seen = seen
 
     def read(self, function: Any) -> Names:
@@ -94,7 +99,8 @@ class _Reader:
         own, scope = _mentions(function.__code__), _scope(function)
         names = own + self.read(vars(function).get("__wrapped__"))
         spaces = [each for each in scope.values() if isinstance(each, ModuleType | type)]
-        spaces = [vars(each) for each in spaces if not _is_foreign(each)]
+        spaces += [_class(self._attributes[name]) for name in own if name in self._attributes]
+        spaces = [{**vars(each), "forward": None} for each in spaces if not _is_foreign(each)]
         for name, count in own.items():
             found = [self.read(vars(each)[name]) for each in self._classes if name in vars(each)]
             values = (each.get(name) for each in (scope, self._attributes, *spaces))
@@ -111,9 +117,10 @@ class _Reader:
             parts = filter(callable, thing.values() if isinstance(thing, dict) else thing)
             return sum((self._called(each, name) for each in parts), Counter())
         if isinstance(thing, nn.Module):
-            # A step, such as nn.Softmax. One that is attention has quantizers of its own.
-            is_step = next(thing.parameters(), None) is None
-            names = _Reader(thing, self._seen).read(_forward(thing)) if is_step else Counter()
+            if not is_step(thing):
+                return Counter()
+            # One that is attention has quantizers of its own.
+            names = _Reader(thing, self._seen).read(_class(thing).forward)
             return Counter() if is_attention(names) else names
         if inspect.isroutine(thing) and _is_foreign(thing):
             own = getattr(thing, "__name__", name)
@@ -126,4 +133,4 @@ class _Reader:
 
 def names_in(layer: nn.Module) -> Names:
     """Of its `forward`, and of the methods, functions and helpers that this names."""
-    return _Reader(layer, {}).read(_forward(layer))
+    return _Reader(layer, {}).read(_class(layer).forward)

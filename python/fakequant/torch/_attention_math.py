@@ -78,9 +78,7 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 def _is_packed(layer: Any, query: Tensor) -> bool:
     """For one token, transformers passes the heads that share a key as if they were tokens."""
     groups = getattr(layer, "num_key_value_groups", 1)
-    if query.ndim != 4 or groups == 1 or query.shape[2] != groups:
-        return False
-    return bool(query.shape[1] * groups == _count_heads(layer))
+    return query.ndim == 4 and groups != 1 and query.shape[1] * groups == _count_heads(layer)
 
 
 def dot_product_attention(

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._layers.prepared import Shown
 from .._model.attention import LEAVE_OUT
 from . import _compat
 from ._attention_math import Operands, dot_product_attention
@@ -43,9 +44,19 @@ def _tensors(values: Any) -> list[Tensor]:
     return found
 
 
+def _rounded_weights(layer: Any) -> list[Tensor]:
+    """Those that a call finds in place of parameters: its own, and of sublayers that it reads."""
+    if isinstance(layer, Shown):
+        return []  # It rounds anew whenever it is asked.
+    found = [getattr(layer, name) for name, _ in getattr(layer, "_weights", ())]
+    for name in getattr(layer, "_read", ()):
+        found += _rounded_weights(getattr(layer, name))
+    return found
+
+
 def _einsum_orders(equation: str, ranks: tuple[int, int]) -> list[list[int]] | None:
     """For each factor, the order of axes that is (shared, its own, summed). None if no product."""
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    inputs, _, output = equation.replace(" ", "").partition("->")
     spare = "".join([each for each in string.ascii_letters if each not in equation])
     terms = []
     for term, rank in zip(inputs.split(","), ranks, strict=True):
@@ -84,7 +95,7 @@ class Watcher(TorchFunctionMode):
         if follows_products:
             # A buffer of more axes may be a cache.
             tables = [each for each in operands.layer.buffers() if each.ndim < 3]
-            for each in (*operands.layer.parameters(), *tables):
+            for each in (*operands.layer.parameters(), *_rounded_weights(operands.layer), *tables):
                 self._marks[each] = (_CONSTANT, 0)
 
     def _mark(self, x: Tensor) -> _Mark:

@@ -73,16 +73,12 @@ def test_both_caches_hold_rounded_values_and_change_no_result():
 
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_to_static(full_graph):
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0), 1)
-    fqp.prepare(model, include={"attention": "int8", "kv_cache": "int4"})
-    twin, x = (
-        paddle.jit.to_static(copy.deepcopy(model), full_graph=full_graph),
-        paddle.randn([3, 5, 8]),
-    )
-    assert_close(twin(x), model(x))
-    for name, quantizer in twin.layers[0].self_attn.named_children():
-        if name.endswith("quantizer"):
-            assert_close(quantizer.range, getattr(model.layers[0].self_attn, name).range)
+    layer, x = nn.MultiHeadAttention(8, 2), paddle.randn([3, 5, 8])
+    fqp.prepare(layer, include={"attention": "int8", "kv_cache": "int8"})
+    twin = paddle.jit.to_static(copy.deepcopy(layer), full_graph=full_graph)
+    assert_close(twin(x), layer(x))
+    for name in "query", "probabilities", "key_cache", "value_cache":
+        assert_close(*(getattr(each, f"{name}_quantizer").range for each in (twin, layer)))
 
 
 @pytest.mark.parametrize("width", [8, 4])

@@ -41,7 +41,7 @@ def attend(q, k, v, mask=0.0, operand=rounded, cached=same):
 
 def with_rounded_weights(model):
     twin = copy.deepcopy(model)
-    for name, parameter in twin.named_parameters():
+    for parameter in twin.parameters():
         if parameter.ndim == 2:
             parameter.data = rounded(parameter.data)
     return twin
@@ -126,6 +126,38 @@ def test_nested_tensors(activation):
         assert_close(weights[0], functional.pad(layer(*[rows[0]] * 3)[1], (0, 2, 0, 2)))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    ("activation", "include"), [(None, ()), (BLOCKS, ()), (BLOCKS, "attention")]
+)
+def test_an_encoder_is_rounded_in_inference_too(activation, include):
+    block = nn.TransformerEncoderLayer(8, 2, 6, batch_first=True, dtype=torch.float64)
+    model, x = nn.TransformerEncoder(block, 1).eval(), randn(3, 5, 8)
+    padding = torch.arange(5) >= torch.tensor([[5], [3], [4]])
+    twin, given = with_rounded_weights(model.layers[0]), rounded if activation else same
+    own = twin.self_attn
+    qkv = functional.linear(given(x), own.in_proj_weight, own.in_proj_bias)
+    mask = torch.where(padding, -torch.inf, 0)[:, None, None]
+    y = attend(*qkv.view(3, 5, 3, 2, 4).permute(2, 0, 3, 1, 4), mask, rounded if include else same)
+    y = twin.norm1(x + own.out_proj(given(y[0].transpose(1, 2).flatten(2))))
+    expected = twin.norm2(y + twin.linear2(given(twin.linear1(given(y)).relu())))
+    fqt.prepare(model, BLOCKS, activation, include=include)
+    with torch.no_grad():
+        assert_close(model(x, src_key_padding_mask=padding), expected)
+
+
+def test_a_subclass_that_wraps_the_stock_forward():
+    class Residual(nn.MultiheadAttention):
+        def forward(self, x):
+            return x + super().forward(x, x, x)[0]
+
+    layer, stock, x = Residual(8, 2, dtype=torch.float64), multihead(), randn(5, 3, 8)
+    layer.load_state_dict(stock.state_dict())
+    for each in layer, stock:
+        fqt.prepare(each, BLOCKS, BLOCKS, include="attention")
+    assert_close(layer(x), x + stock(x, x, x)[0])
+
+
 @pytest.mark.parametrize("need_weights", [True, False])
 @pytest.mark.parametrize("include", ["attention", "kv_cache"])
 def test_products_of_multihead_attention(include, need_weights):
@@ -193,7 +225,24 @@ class Einsum(Own):
         return torch.einsum("bhij,bjhd->bhid", [scores.softmax(-1), v.transpose(1, 2)])
 
 
-@pytest.mark.parametrize("kind", [Fused, ByHand, Flat, Einsum])
+KERNELS = {"fused": functional.scaled_dot_product_attention}
+
+
+class Backend:
+    def run(self, *operands):
+        return KERNELS["fused"](*operands)
+
+
+class Delegating(Own):
+    def __init__(self):
+        super().__init__()
+        self.backend = Backend()
+
+    def core(self, q, k, v):
+        return self.backend.run(q, k, v)
+
+
+@pytest.mark.parametrize("kind", [Fused, ByHand, Flat, Einsum, Delegating])
 def test_own_modules(kind):
     layer, x = kind(), randn(3, 5, 8)
     for include, how in [
@@ -208,9 +257,29 @@ def test_own_modules(kind):
         assert_close(torch.autograd.grad(y, layer.qkv), torch.autograd.grad(expected, layer.qkv))
         assert type(fqt.unprepare(layer)) is kind
 
-    fqt.calibrate(fqt.prepare(layer, include={"kv_cache": "int8:axis=1"}), [x], progress=False)
+    fqt.calibrate(fqt.prepare(layer, include={"kv_cache": "int8:axis=head"}), [x], progress=False)
     keys = layer.project(x)[1]
     assert_close(layer.key_cache_quantizer.range, keys.abs().amax((0, 2, 3)).float())
+
+
+def test_a_rule_of_the_user_goes_with_attention():
+    class Ruled(ByHand):
+        pass
+
+    fqt.register_rule(Ruled, lambda _: [fqt.Site.weight("qkv", ("out", "in"))])
+    layer, x = Ruled(), randn(3, 5, 8)
+    expected = attend(*with_rounded_weights(layer).project(x))[0]
+    fqt.prepare(layer, BLOCKS, overrides={"*": {"attention": BLOCKS}})
+    assert_close(layer(x), expected)
+
+
+def test_an_exception_leaves_nothing_behind():
+    layer, x = fqt.prepare(Outer(), include={"attention": BLOCKS}), randn(3, 5, 8)
+    expected = layer(x)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(randn(3, 5, 7))
+    assert not torch.overrides.has_torch_function([x])
+    assert_close(layer(x), expected)
 
 
 def coarse(x):
@@ -269,6 +338,35 @@ class Router(nn.Module):
         return (x @ self.gate).softmax(-1) @ self.experts
 
 
+class Mixture(ByHand):
+    """Neither its own weighted sum nor its sublayer's product is attention's."""
+
+    def __init__(self):
+        super().__init__()
+        self.gram = Gram()
+
+    def mix(self, x):
+        return x[..., :5].softmax(-1) @ self.gram(x)
+
+    def forward(self, x):
+        return super().forward(self.mix(x))
+
+
+class Gram(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(randn(5, 8))
+
+    def forward(self, x):
+        return x @ x.mT @ self.weight
+
+
+def test_other_products_stay_in_float():
+    layer, x = Mixture(), randn(3, 5, 8)
+    expected = attend(*layer.project(layer.mix(x)))[0]
+    assert_close(fqt.prepare(layer, include={"attention": BLOCKS})(x), expected)
+
+
 class Contrast(nn.Module):
     def forward(self, x):
         return (x @ x.mT).softmax(-1), x.mT @ x
@@ -313,7 +411,7 @@ def test_refusals_change_nothing(kind, scheme, message):
     model = nn.Sequential(kind(), nn.Linear(2, 2))
     with pytest.raises(ValueError, match=message):
         fqt.prepare(model, "int8", scheme, include="attention")
-    assert [type(each) for each in model.modules() if type(each) is not nn.Sequential][0] is kind
+    assert type(model[0]) is kind
     assert fqt.summary(model).quantized == {}
 
 
