@@ -156,7 +156,7 @@ double RoundToBook(double value, DType dtype, const Format& format, Rounding rou
   const double upper = table[above];
   const double gap = fit(upper - lower);
   if (!(value >= fit(lower - gap / 2) && value <= fit(upper + gap / 2))) return value;
-  if (value <= lower || value >= upper) return std::clamp(value, lower, upper);
+  if (value <= lower || value >= upper) return value <= lower ? lower : upper;
   const double middle = fit((lower + upper) / 2);
   const double larger = std::abs(upper) > std::abs(lower) ? upper : lower;
   const double smaller = std::abs(upper) < std::abs(lower) ? upper : lower;
