@@ -1,7 +1,11 @@
 import json
+import os
 
 import pytest
 from fakequant._cli.main import main
+
+# peft and bitsandbytes would ask the hub for configs and kernels.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 class Command:

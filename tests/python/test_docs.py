@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
         "docs/paddle.md",
         "docs/prepare.md",
         "docs/training.md",
+        "docs/transformers.md",
     ],
 )
 def test_examples_run(page, tmp_path):

@@ -31,6 +31,14 @@ _OWN = {
         "moe_shared_expert_intermediate_size": 16,
         "layers_block_type": ["moe"],
     },
+    "jetmoe": _LOCAL | {"kv_channels": 16},
+    "deepseek_v3": {
+        "n_routed_experts": 32,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 0,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+    },
     "dbrx": {
         "d_model": 32,
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},

@@ -46,6 +46,10 @@ class Derived:
         # Pickle cannot find a class that is made at run time.
         return _blank, self._recipe, self.__getstate__()
 
+    def _for_reader(self) -> Any:
+        """What a parent that reads its weight finds in its place."""
+        return self
+
 
 class Prepared(Derived):
     """A layer that has quantizers."""
@@ -65,15 +69,41 @@ class Prepared(Derived):
             weight = adapter.merged_weight(name, weight)
         return weight
 
+    def _rounded_weight(self, name: str, slot: str) -> Tensor:
+        quantizer, weight = getattr(self, slot), self._float_weight(name)
+        return weight if quantizer is None else quantizer(weight)
+
     def _with_rounded_weights(self) -> Any:
-        rounded = {}
-        for name, slot in self._weights:
-            quantizer, weight = getattr(self, slot), self._float_weight(name)
-            rounded[name] = weight if quantizer is None else quantizer(weight)
+        rounded = {name: self._rounded_weight(name, slot) for name, slot in self._weights}
         for name in self._read:
             child = getattr(self, name)
-            rounded[name] = child._with_rounded_weights() if isinstance(child, Prepared) else child
+            rounded[name] = child._for_reader() if isinstance(child, Derived) else child
         return self._replica(self, rounded) if rounded else self
+
+    def _for_reader(self) -> Any:
+        return Shown(self, self) if self._anchors == LINEAR else self._with_rounded_weights()
+
+
+class Shown:
+    """Stands for a layer that its parent may call, or read the weight of.
+
+    It rounds when it is asked, since only then is an offloaded weight there.
+    """
+
+    def __init__(self, layer: Any, owner: Prepared) -> None:
+        self._layer, self._owner = layer, owner
+
+    @property
+    def weight(self) -> Tensor:
+        if getattr(weight := self._layer.weight, "is_meta", False):
+            return weight
+        return self._owner._rounded_weight("weight", "weight_quantizer")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._layer(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 class _Replica:

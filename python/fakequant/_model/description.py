@@ -72,6 +72,7 @@ class _Stored(Options):
 
 class _Again(Preparation):
     def add_described(self, layers: dict[str, dict[str, Settings]]) -> None:
+        self._cover_attention()
         self._cover_holders()
         by_name = self._finder.layers
         for name, sites in layers.items():

@@ -1,17 +1,17 @@
 """The rule of experts that are kept as one parameter, and of their routers.
 
-No class is common to them, so a layer's shapes, biases and attributes must tell its layout.
+No class is common to them, so a layer's code, or else its sizes, must tell its layout.
 """
 
 import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._layers.site import Site
 from .framework import Framework
+from .products import products
 from .rules import own_class
 
 # Attributes that hold a size. Not hidden_size, which some mean as the one and some as the other.
@@ -26,6 +26,7 @@ _INPUTS = re.compile(r"x|h|inputs?|tokens|hidden(_states?)?")
 _REMEDY = "; see register_rule"
 _UNTOLD = "the scheme needs to know its axes, which the layer does not tell" + _REMEDY
 _INSIDE = "no rule reaches this input, which lies inside the layer's forward" + _REMEDY
+INNER_INPUT = Site("input", "input", {"in": -1}, obstacle=_INSIDE)
 DOWN_INPUT = Site("input", "down_input", {"in": -1}, obstacle=_INSIDE)
 
 Shapes = Mapping[str, Sequence[int]]
@@ -112,7 +113,7 @@ def _input(framework: Framework, layer: Any, width: int | None, inside: Shapes) 
     names = [*inspect.signature(own_class(framework, layer).forward).parameters, ""]
     if _INPUTS.fullmatch(names[1]) and not inside:
         return Site.input(0, -1, width)
-    return replace(DOWN_INPUT, name="input")
+    return INNER_INPUT
 
 
 def _inside(framework: Framework, layer: Any) -> Shapes:
@@ -123,6 +124,12 @@ def _inside(framework: Framework, layer: Any) -> Shapes:
         for key, each in framework.own_parameters(child).items()
         if "quantizer" not in name and "bias" not in key
     }
+
+
+def _told(framework: Framework, layer: Any) -> dict[str, bool]:
+    """By name, whether the layer's code takes a matrix as (out, in)."""
+    found = products(own_class(framework, layer), framework.quantizer_type._for_paddle)
+    return {name: axes.index("out") < axes.index("in") for name, axes in found.items()}
 
 
 def expert_sites(
@@ -145,7 +152,7 @@ def expert_sites(
         routes = counts & set(shape) or "router" in kind.lower() or hasattr(layer, "top_k")
         if others or not routes or not _ROUTER.search(f"{kind} {name}"):
             return None
-        site = _router(layer, name, shape, out_first)
+        site = _router(layer, name, shape, _told(framework, layer).get(name))
         width = shape[site.axes["in"]] if site.axes else None
         return [_input(framework, layer, width, _inside(framework, layer)), site]
 
@@ -161,11 +168,14 @@ def expert_sites(
         if len(shape) == 2 and count in shape and _ROUTER.search(key)
     }
     widths = _sizes(layer, _WIDTH) | {sum(shape) - count for shape in routers.values()}
+    told = _told(framework, layer) | ({} if out_first is None else dict.fromkeys(stacks, out_first))
+    readings = [r for r in readings if all(told.get(k, v) == v for k, v in r.out_first.items())]
     readings = _agreed(layer, shapes, readings, widths)
     sites = [_input(framework, layer, _only(each.width for each in readings), inside)]
     for name in stacks:
-        told = _only(each.out_first[name] for each in readings)
-        sites.append(_weight(name, told if out_first is None else out_first, "expert"))
+        guess = _only(each.out_first[name] for each in readings)
+        sites.append(_weight(name, told.get(name, guess), "expert"))
     for name in filter(weights.__contains__, routers):
-        sites.append(_weight(name, _only(i == 0 for i in (0, 1) if weights[name][i] == count)))
+        guess = _only(i == 0 for i in (0, 1) if weights[name][i] == count)
+        sites.append(_weight(name, told.get(name, guess)))
     return sites + [DOWN_INPUT] * (len(stacks) > 1)

@@ -148,6 +148,7 @@ class _Reading:
         # The ids of layers whose weight it reads, and of those that it indexes or hands on.
         self.read: set[int] = set()
         self.handled: set[int] = set()
+        self.called: set[int] = set()
         # For each weight of a layer that cannot be told: that layer's name and its own, or "".
         self.untold: set[tuple[str, str]] = set()
 
@@ -198,6 +199,8 @@ class _Reading:
             if value is not _UNKNOWN:
                 value = self._attribute(value, name, follows)
             last = name
+        if follows and path.is_called:
+            self.called.add(id(value))
         if follows and id(value) in self._children and not path.is_called:
             self.handled.add(id(value))
         elif follows:
@@ -229,9 +232,21 @@ def read_in_forward(named: Named, readers: Iterable[str]) -> dict[str, set[int]]
     return {name: _Reading(layers[name], children).read_in_forward for name in readers}
 
 
+def may_read(named: Named, readers: Iterable[str]) -> dict[str, set[int]]:
+    """The same, with the sublayers that it hands to a function which may read theirs."""
+    layers, children, found = dict(named), _children(named), {}
+    for name in readers:
+        reading = _Reading(layers[name], children)
+        handled = reading.handled if reading.untold else reading.handled - reading.called
+        is_whole = reading.untold and id(layers[name]) in handled
+        own = map(id, children[id(layers[name])].values()) if is_whole else ()
+        found[name] = {*reading.read_in_forward, *handled, *own}
+    return found
+
+
 def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
     """The ids of the layers. `only_calls` leaves out the methods that no call reaches."""
-    children = _children(named)
+    layers, children = dict(named), _children(named)
     keys = {id(layer): _keys(layer) for _, layer in named}
     names = set().union(*keys.values())
     readings = {name: _Reading(layer, children, names) for name, layer in named}
@@ -246,8 +261,9 @@ def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
         found |= reading.read_in_calls if only_calls else reading.read
         if reading.untold:
             handled = reading.handled or readings[name.rpartition(".")[0]].handled
+            shown = _shown(layers[name]) - {id(layers[name])}
             for at, layer in inside(named, [at for at, each in named if id(each) in handled]):
-                if not reading.untold.isdisjoint(
+                if id(layer) not in shown and not reading.untold.isdisjoint(
                     itertools.product(["", at.rpartition(".")[2]], ["", *keys[id(layer)]])
                 ):
                     found.add(id(layer))

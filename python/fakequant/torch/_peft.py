@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, prepared_class
+from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, Shown, prepared_class
 from .._model.patterns import Named
 from .._model.rules import Coverage, own_class
 from ._prepare import MODELS, TORCH
@@ -64,6 +64,10 @@ class Adapted(Derived):
 
     def merged_weight(self, name: str, weight: Tensor) -> Tensor:
         return self._with(weight, self._applied()) if name == self._target() else weight
+
+    def _for_reader(self: Any) -> Any:
+        base = self.get_base_layer()
+        return Shown(self, base) if hasattr(base, "weight_quantizer") else self
 
     def _beside(self: Any, adapter: str, x: Tensor) -> Tensor:
         """What no weight holds: the adapter's bias, and the change that dropout makes."""
@@ -121,6 +125,10 @@ class Adapted(Derived):
     def is_additive(self: Any) -> bool:
         """Whether it changes no weight once its second factors are 0."""
         return not any(map(self.use_dora.get, self._own(self.active_adapters)))
+
+    def may_be_packed(self: Any) -> bool:
+        """Whether the merged weight can stand for the parameter: no adapter waits for its turn."""
+        return self.is_additive() and (self.merged or set(self.r) <= set(self._applied()))
 
     def in_weight(self: Any, name: str, is_merged: bool) -> list[Tensor]:
         """The factors that must be 0 beside the layer's parameter, or beside its merged weight."""
@@ -213,7 +221,9 @@ def _follow(named: Named) -> None:
 def _factors(layer: Any) -> Coverage:
     own = (getattr(layer, name, None) for name in layer.adapter_layer_names)
     inside = [each for part in own if isinstance(part, nn.Module) for each in part.modules()]
-    return Coverage((), absorbs=inside, why="it is an adapter's, and is merged into its layer's weight")
+    return Coverage(
+        (), absorbs=inside, why="it is an adapter's, and is merged into its layer's weight"
+    )
 
 
 MODELS.rules.add(_factors, f"{_TUNERS}.BaseTunerLayer", any_forward=True)

@@ -37,12 +37,17 @@ METHOD = "fakequant"
 # transformers would load the float model if it did not know the method. A config's name for its
 # weights that is no file's name makes that an error, which shows this text.
 GUARD = "transformers_weights", "this model is fake-quantized: import fakequant.torch to load it"
-# An entry of an adapter's weights and of its config. Other loaders warn of it, and show its name.
+# An entry of an adapter's weights and of its config, whose name other loaders show as unexpected.
 _ENTRY = "fake-quantized: import fakequant.torch and load with PeftModel"
+QUANTIZER_ENTRY = re.compile(r"(_quantizer(\.\d+)?|quantized_output\.quantizer)\.\w+$")
 _REGISTRY = "transformers.quantizers.auto"
 _WRAPPERS = re.compile(r"\.(base_layer|_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
+# Parts of the names that a model without the adapter lacks.
+_ADDED = re.compile("lora_|prompt_|quantize|modules_to_save|original_module|base_layer|_orig_mod")
 # The layers that are known to lie in a model whose `save_pretrained` is ours.
 _FOUND: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# The models that we saw being built. We then saw any model around them too.
+_BUILT: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _kind(module: str, name: str) -> tuple[type, ...]:
@@ -79,6 +84,15 @@ def _add_to_json(path: Path, key: str, value: object) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
+def _guard(model: Any, entries: dict[str, Any]) -> dict[str, Any]:
+    """A parameter of the base model with no elements, at which another loader stops."""
+    prefix = "" if isinstance(model, _peft_models()) else "base_model.model."
+    shapes = {prefix + name: each.shape for name, each in model.named_parameters()}
+    names = [name for name in shapes if name not in entries and not _ADDED.search(name)]
+    # Loaders convert no vector.
+    return {min(names, key=lambda name: len(shapes[name])): torch.zeros(0)} if names else {}
+
+
 def _add_to_adapter(model: Any, adapter: str, folder: Path, is_safe: bool) -> None:
     named, names = _adapted(model, adapter)
     text = json.dumps(description.describe(named, names)).encode()
@@ -87,10 +101,12 @@ def _add_to_adapter(model: Any, adapter: str, folder: Path, is_safe: bool) -> No
     entry = {_ENTRY: torch.frombuffer(bytearray(safetensors.numpy.save(state)), dtype=torch.uint8)}
     path = folder / ("adapter_model.safetensors" if is_safe else "adapter_model.bin")
     if is_safe:
-        entries = safetensors.torch.load(path.read_bytes()) | entry
+        entries = safetensors.torch.load(path.read_bytes())
+        entries |= entry | _guard(model, entries)
         safetensors.torch.save_file(entries, path, {"format": "pt"})
     else:
-        torch.save(torch.load(path, weights_only=True) | entry, path)
+        entries = torch.load(path, weights_only=True)
+        torch.save(entries | entry | _guard(model, entries), path)
     _add_to_json(folder / "adapter_config.json", _ENTRY, True)
 
 
@@ -98,6 +114,8 @@ def _load_adapter(model: Any, entries: dict[str, Any], prefix: str, *_: Any) -> 
     """Comes before `load_state_dict`."""
     if (entry := entries.pop(prefix + _ENTRY, None)) is None:
         return
+    for key in [key for key, each in entries.items() if each.shape == (0,)]:
+        del entries[key]
     known = [name for name in model.peft_config if any(name in key.split(".") for key in entries)]
     adapter = next(iter(known), model.active_adapter)
     was_prepared = _is_prepared(model)
@@ -114,6 +132,9 @@ def _load_adapter(model: Any, entries: dict[str, Any], prefix: str, *_: Any) -> 
             "first, and loading the adapter prepares it"
         )
     description.load_state(*_adapted(model, adapter), state)
+    # peft has saved those of `modules_to_save` once more.
+    for key in [*filter(QUANTIZER_ENTRY.search, entries)]:
+        del entries[key]
 
 
 def _save(model: Any, before: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
@@ -123,6 +144,11 @@ def _save(model: Any, before: Callable[..., Any] | None, *args: Any, **kwargs: A
     if not _is_prepared(model):
         return save(*args, **kwargs)
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    if given.get("push_to_hub") or given.get("distributed_checkpoint"):
+        raise ValueError(
+            "save_pretrained of a prepared model takes neither push_to_hub nor "
+            "distributed_checkpoint; the method push_to_hub works"
+        )
     folder, is_main = Path(given["save_directory"]), given.get("is_main_process", True)
     if isinstance(model, _peft_models()):
         save(*args, **kwargs)
@@ -157,6 +183,8 @@ def _watch_saving(model: nn.Module) -> None:
     is_ours = getattr(own, "func", None) is _save
     if (is_prepared := _is_prepared(model)) and not is_ours:
         vars(model)["save_pretrained"] = functools.partial(_save, model, own)
+        if isinstance(model, _peft_models()):  # It may be older than our import.
+            model.register_load_state_dict_pre_hook(_load_adapter)
     elif is_ours and not is_prepared:
         _FOUND.clear()
         if before := vars(model).pop("save_pretrained").args[1]:
@@ -175,7 +203,8 @@ def _follow(named: Named) -> None:
     models = [layer for _, layer in named if isinstance(layer, savers)]
     if (given := named[0][1]) not in _FOUND and any(_is_theirs(layer) for _, layer in named):
         # It may be part of a model that we are not shown.
-        models += [each for each in alive(savers) if _holds(each, given)]
+        known = _BUILT if given in _BUILT else alive(savers)
+        models += [each for each in known if _holds(each, given)]
     for model in dict.fromkeys(models):
         _watch_saving(model)
 
@@ -192,8 +221,9 @@ def _on_new_sublayer(parent: nn.Module, name: str, child: nn.Module | None) -> N
         _peft.adapt(parent, child)
     elif name == "base_model" and isinstance(parent, _peft_models()):
         parent.register_load_state_dict_pre_hook(_load_adapter)
-    if hasattr(type(parent), "save_pretrained") and child is not None and _is_prepared(child):
-        if isinstance(parent, _savers()) and "save_pretrained" not in vars(parent):
+    if hasattr(type(parent), "save_pretrained") and isinstance(parent, _savers()):
+        _BUILT.add(parent)
+        if child is not None and _is_prepared(child) and "save_pretrained" not in vars(parent):
             vars(parent)["save_pretrained"] = functools.partial(_save, parent, None)
 
 

@@ -1,6 +1,5 @@
 """What `from_pretrained` runs for a model that was saved prepared. Importing it registers it."""
 
-import re
 from typing import Any
 
 from safetensors import safe_open
@@ -11,9 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._model import description
 from . import _compat
 from ._prepare import MODELS
-from ._transformers import GUARD, METHOD
-
-_ENTRIES = r"(_quantizer(\.\d+)?|quantized_output\.quantizer)\.\w+$"
+from ._transformers import GUARD, METHOD, QUANTIZER_ENTRY
 
 
 @register_quantization_config(METHOD)
@@ -38,7 +35,7 @@ class _Quantizer(HfQuantizer):
         self._files = kwargs["checkpoint_files"] or ()
         if not self._files or not all(each.endswith(".safetensors") for each in self._files):
             raise ValueError("a prepared model loads only from the files of save_pretrained")
-        _compat.expect_other_keys(model, _ENTRIES)
+        _compat.expect_other_keys(model, QUANTIZER_ENTRY.pattern)
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
         """The weights are as the saved class has them. Another class may need its renamings."""
@@ -51,7 +48,7 @@ class _Quantizer(HfQuantizer):
         stored, state = self.quantization_config.to_dict(), {}
         for path in self._files:
             with safe_open(path, "pt") as file:
-                keys = filter(re.compile(_ENTRIES).search, file.keys())
+                keys = filter(QUANTIZER_ENTRY.search, file.keys())
                 state.update({key: file.get_tensor(key).float().numpy() for key in keys})
         rename = _renaming(model, stored.get("layers", {}))
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.site import Site
-from .._model.experts import DOWN_INPUT, expert_sites
+from .._model.experts import DOWN_INPUT, INNER_INPUT, expert_sites
+from .._model.products import products
 from .._model.rules import Coverage, own_class
 from . import _compat
 from ._prepare import MODELS, TORCH
@@ -43,16 +44,29 @@ def _interchangeable(layer: Any) -> Coverage:
     return Coverage([*sites, down, Site.gradient(-1, width)], run_experts)
 
 
+def _multiplied(layer: Any) -> list[Site]:
+    """The matrices that its code multiplies. Tables of positions and segments are no weights."""
+    kind, own = own_class(TORCH, layer), TORCH.own_parameters(layer)
+    ranks = {name: each.ndim for name, each in own.items() if "embed" not in name}
+    if not kind.__module__.startswith("transformers.") or {2, 3}.isdisjoint(ranks.values()):
+        return []
+    return [
+        Site.weight(name, ("expert", *axes)[-ranks[name] :])
+        for name, axes in products(kind).items()
+        if ranks.get(name) in (2, 3)
+    ]
+
+
 def _any(layer: Any) -> Coverage | list[Site] | None:
-    kind = own_class(TORCH, layer)
     if {"has_gate", "has_bias", "is_transposed"} <= vars(layer).keys():
         # A subclass may have a forward of its own, which no implementation can stand in for.
-        is_stock = hasattr(kind.forward, "__wrapped__")
+        is_stock = hasattr(own_class(TORCH, layer).forward, "__wrapped__")
         if is_stock and getattr(getattr(layer, "down_proj", None), "ndim", 0) == 3:
             return _interchangeable(layer)
         return expert_sites(TORCH, layer, not layer.is_transposed)
-    is_router = "Router" in kind.__name__ and kind.__module__.startswith("transformers.")
-    return expert_sites(TORCH, layer, is_router or None)
+    if found := expert_sites(TORCH, layer):
+        return found
+    return [INNER_INPUT, *weights] if (weights := _multiplied(layer)) else None
 
 
 def run_batched(layer: Any, hidden_states: Tensor) -> Any:
@@ -84,18 +98,6 @@ def _dbrx_weights(layer: Any) -> list[Site]:
     return [Site.weight(*each) for each in axes.items()]
 
 
-def _recurrent_gates(layer: Any) -> list[Site]:
-    """A matrix for each head. The input is also what the gates let through."""
-    names = "input_gate_weight", "recurrent_gate_weight"
-    weights = (Site.weight(name, ("expert", "in", "out")) for name in names)
-    return [replace(DOWN_INPUT, name="input"), *weights]
-
-
-def _mixing(layer: Any) -> list[Site]:
-    weights = [name for name, each in TORCH.own_parameters(layer).items() if each.ndim == 2]
-    return [replace(DOWN_INPUT, name="input"), *(Site.weight(w, ("out", "in")) for w in weights)]
-
-
 def _features_last(layer: Any) -> list[Site]:
     """Whatever its stock class takes, and whatever it returns."""
     geometry = replace(TORCH.geometry(layer), channel_axis=-1)
@@ -106,13 +108,10 @@ MODELS.rules.add(_any, nn.Module, any_forward=True)
 MODELS.rules.add(_batched, *_classes("llama4.Llama4TextExperts"))
 MODELS.rules.add(_dbrx_experts, *_classes("dbrx.DbrxExperts"))
 MODELS.rules.add(_dbrx_weights, *_classes("dbrx.DbrxExpertGLU"))
+# Its argument may be indices.
 MODELS.rules.add(
-    lambda layer: expert_sites(TORCH, layer, out_first=True),
-    *_classes("inkling.InklingSharedExperts", "jetmoe.JetMoeParallelExperts"),
-)
-MODELS.rules.add(_recurrent_gates, *_classes("recurrent_gemma.RecurrentGemmaRglru"))
-MODELS.rules.add(
-    _mixing, *_classes("deepseek_v4.DeepseekV4HyperConnection", "deepseek_v4.DeepseekV4HyperHead")
+    lambda layer: [INNER_INPUT, TORCH.geometry(layer).site("weight")],
+    *_classes("ovis2_5.Ovis2_5VisualEmbeddingProjection"),
 )
 # These have a forward of their own, which multiplies the first argument by the weight as it is.
 MODELS.rules.add(
@@ -123,6 +122,7 @@ MODELS.rules.add(
         "falcon.FalconLinear",
         "gemma4.Gemma4AudioCausalConv1d",
         "moonshine_streaming.MoonshineStreamingCausalConv1d",
+        "muse_spark.MuseSparkAudioCausalConv1d",
         "nemotron_asr_streaming.NemotronAsrStreamingEncoderCausalConv1d",
         "nemotron_asr_streaming.NemotronAsrStreamingEncoderCausalConv2D",
         "perceiver.Conv2dSamePadding",
@@ -132,6 +132,7 @@ MODELS.rules.add(
 MODELS.rules.add(
     _features_last,
     *_classes(
+        "cohere_asr_v2.CohereAsrV2EncoderCTCHead",
         "deepseek_v4.DeepseekV4GroupedLinear",
         "idefics.IdeficsDecoupledLinear",
         "lasr.LasrEncoderCTCHead",

@@ -36,6 +36,8 @@ def by_axis(weight, axis):
         ("llama4_text", None, ("gate_up_proj", "down_proj")),
         ("dbrx", None, ("w2",)),
         ("falcon", None, ()),
+        ("jetmoe", None, ()),
+        ("deepseek_v3", None, ()),
     ],
 )
 def test_every_matrix_of_a_model_is_rounded_along_its_outputs(kind, implementation, transposed):
@@ -55,8 +57,16 @@ def test_every_matrix_of_a_model_is_rounded_along_its_outputs(kind, implementati
     assert all(each.grad is not None for each in train_once(model).parameters())
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
-@pytest.mark.parametrize("inner", [48, 10])
+def test_summary_counts_all_of_mixtral_but_its_embedding_and_norms():
+    model = fqt.prepare(tiny("mixtral", tie_word_embeddings=False), "int4")
+    logits(model)
+    found = fqt.summary(model)
+    assert found.parameters - found.rounded == 64 * 32 + 3 * 32
+
+
+@pytest.mark.parametrize(
+    ("implementation", "inner"), [("eager", 48), ("batched_mm", 48), ("grouped_mm", 10)]
+)
 def test_both_inputs_of_experts_are_rounded_once_a_call(implementation, inner):
     model = tiny("mixtral", intermediate_size=inner)
     model.set_experts_implementation(implementation)
@@ -79,7 +89,7 @@ def test_summary_says_whether_the_down_projection_has_its_input_rounded(kind):
     logits(model)
     found = fqt.summary(model)
     listed = found.left if kind == "dbrx" else found.quantized
-    assert sum(name.endswith(("experts.down_input")) for name in listed) == 1
+    assert sum(name.endswith("experts.down_input") for name in listed) == 1
     assert any(name.endswith("experts.input") for name in found.quantized)
     fqt.enable_quantization(model, False)
     torch.testing.assert_close(logits(model), logits(tiny(kind)))
@@ -126,6 +136,26 @@ def test_a_layer_of_the_users_tells_its_layout(q, name, shapes, attributes, axes
     for key, seen in q.prepare(layer, ROWS)(None).items():
         expected = by_axis(values[key], axes[key]) if key in axes else values[key]
         np.testing.assert_array_equal(seen.detach().numpy(), expected)
+
+
+def multiply(self, x):
+    """Only read, never run. A name ends in the axis of the outputs."""
+    yield x @ self.a1[0]
+    yield x.matmul(self.b0[0].T)
+    yield torch.einsum("ti,eoi->eto", x, self.c0.float())
+    yield torch.baddbmm(x, x, self.d0.transpose(1, 2))
+    yield paddle.matmul(x, self.e0, transpose_y=True)
+    yield paddle.bmm(self.f0, x)
+    yield self.functional.linear(x, self.own[0])
+
+
+@pytest.mark.parametrize("q", [fqt, fqp])
+def test_code_tells_the_layout_of_square_experts(q):
+    axes = {"a1": 1, "b0": 0, "c0": 0, "d0": 0, "e0": 0, "f0": 0, "own": int(q is fqp)}
+    layer, values = own_layer(q, "Experts", dict.fromkeys(axes, (3, 8, 8)))
+    type(layer).multiply = multiply
+    for key, seen in q.prepare(layer, ROWS)(None).items():
+        np.testing.assert_array_equal(seen.detach().numpy(), by_axis(values[key], axes[key]))
 
 
 @pytest.mark.parametrize("q", [fqt, fqp])

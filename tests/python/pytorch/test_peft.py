@@ -36,6 +36,7 @@ def adapted(model, config):
         ("llama", lora(), {"weight": "nvfp4", "share": QKV}),
         ("llama", lora(["q_proj"]), {"weight": None, "outputs": {"*.q_proj": "int4"}}),
         ("llama", lora(["embed_tokens"], modules_to_save=["lm_head"]), {"include": "embedding"}),
+        ("mamba", lora(["dt_proj", "x_proj"]), {}),
         ("gpt2", lora(["c_attn"], fan_in_fan_out=True), {}),
         ("mixtral", lora([], target_parameters=["experts.gate_up_proj", "experts.down_proj"]), {}),
     ],
@@ -118,7 +119,7 @@ def test_what_is_no_change_of_one_weight_is_refused():
         fqt.prepare(adapted(tiny(), lora()), "int8")(TOKENS, adapter_names=["default"] * 3)
 
 
-@pytest.mark.filterwarnings("ignore:Unexpected keyword")
+@pytest.mark.filterwarnings("ignore:Unexpected keyword", "error:Found (unexpected|missing)")
 @pytest.mark.parametrize("safe", [True, False])
 def test_a_saved_adapter_gives_the_model_that_was_evaluated(tmp_path, safe):
     model = adapted(tiny(), lora(modules_to_save=["lm_head"]))
@@ -127,6 +128,9 @@ def test_a_saved_adapter_gives_the_model_that_was_evaluated(tmp_path, safe):
     for name in "default", "other":
         loaded = peft.PeftModel.from_pretrained(tiny(), tmp_path, adapter_name=name)
         assert torch.equal(logits(loaded), logits(model))
+    if safe:
+        with pytest.raises(RuntimeError, match="mismatch"):
+            tiny().load_adapter(str(tmp_path))  # It would give the float model.
     with pytest.raises(ValueError, match="prepared otherwise"):
         peft.PeftModel.from_pretrained(fqt.prepare(tiny(), "int8"), tmp_path)
     model.merge_and_unload().save_pretrained(tmp_path / "merged")

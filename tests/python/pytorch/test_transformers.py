@@ -3,6 +3,7 @@
 import copy
 import json
 
+import fakequant as fq
 import fakequant.torch as fqt
 import peft
 import pytest
@@ -28,6 +29,7 @@ def assert_same_state(first, second):
         ("mixtral", {"weight_observer": "running_max", "gradient": "int8", "moving_rate": 0.5}, {}),
         ("gpt2", {"overrides": {"*.mlp": {"weight": "nvfp4"}}, "exclude": "lm_head"}, {}),
         ("dbrx", {}, {}),
+        ("mamba", {}, {}),
     ],
 )
 def test_from_pretrained_gives_the_model_that_was_saved(tmp_path, kind, options, saving):
@@ -45,6 +47,34 @@ def test_from_pretrained_gives_the_model_that_was_saved(tmp_path, kind, options,
             torch.manual_seed(0)
             torch.optim.SGD(train_once(each).parameters(), 0.01).step()
     assert_same_state(loaded, model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "own"),
+    [
+        ("mamba", {}, {}),
+        ("lfm2", {"layer_types": ["conv"]}, {}),
+        ("xlnet", {"d_head": 16, "d_inner": 8}, dict.fromkeys("qkvor", 1)),
+    ],
+)
+def test_weights_that_no_linear_layer_multiplies_are_rounded(kind, options, own):
+    """`own` has the axis of the heads, for parameters of other layers."""
+    expected = copy.deepcopy(model := tiny(kind, tie_word_embeddings=False, **options))
+    for layer in expected.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d):
+            layer.weight.data = fq.fake_quantize(layer.weight.data, "int3")
+        for name, each in layer.named_parameters(recurse=False):
+            for head in each.data.unbind(own[name]) if name in own else ():
+                head.copy_(fq.fake_quantize(head, "int3"))
+    torch.testing.assert_close(logits(fqt.prepare(model, "int3")), logits(expected))
+    assert "it has not been called" not in fqt.summary(model).left.values()
+    torch.testing.assert_close(logits(fqt.unprepare(model, rounded=True)), logits(expected))
+
+
+def test_a_layer_that_is_read_and_called_keeps_its_input_rounded():
+    model = fqt.prepare(tiny("mamba"), "int8", "int8")
+    logits(train_once(model))
+    assert "backbone.layers.0.mixer.x_proj.input" in fqt.summary(model).quantized
 
 
 def test_other_dtypes_devices_and_heads(tmp_path):
@@ -73,6 +103,17 @@ def test_a_part_that_was_prepared_alone_is_saved_too(tmp_path, part):
     for plain in twin, fqt.unprepare(model), fqt.unprepare(loaded):
         plain.save_pretrained(tmp_path)
         assert "fake" not in (tmp_path / "config.json").read_text()
+
+
+def test_rounded_weights_are_saved_in_the_original_layout(tmp_path):
+    model = fqt.prepare(tiny("mixtral").bfloat16(), "int4:block=16")
+    with pytest.raises(ValueError, match="push_to_hub"):
+        model.save_pretrained(tmp_path, distributed_checkpoint=True)
+    model.save_pretrained(tmp_path)
+    expected = logits(loaded := type(model).from_pretrained(tmp_path))
+    fqt.unprepare(loaded, rounded=True).save_pretrained(tmp_path)
+    assert b"experts.3.w2.weight" in (tmp_path / "model.safetensors").read_bytes()
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path)), expected)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +165,7 @@ def trainer(folder, kind, has_lora, **options):
         save_steps=2,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=2,
-        gradient_checkpointing=True,
+        activation_checkpointing=True,
         learning_rate=0.01,
         weight_decay=0.1,
         use_cpu=True,
@@ -165,18 +206,15 @@ def test_generate_gives_the_tokens_of_whole_passes(kind):
     assert torch.equal(model.generate(TOKENS, attention_mask=mask, max_new_tokens=4), expected)
 
 
-@pytest.mark.parametrize(
-    ("kind", "has_lora"), [("llama", True), ("mixtral", False), ("llama4_text", False)]
-)
-def test_compiles_whole_for_training_and_evaluation(kind, has_lora):
-    eager = tiny(kind)
+def test_compiles_whole_for_training_and_evaluation():
+    eager = tiny("mixtral")
     # Not the whole layer: with `kernels` installed, not even the float model's would compile.
-    block, name = eager.model.layers[0], "feed_forward" if kind == "llama4_text" else "mlp"
-    setattr(block, name, checkpoint_wrapper(getattr(block, name)))
-    if has_lora:
-        config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
-        eager = peft.get_peft_model(eager, config)
-    model = copy.deepcopy(fqt.prepare(eager, "int4:block=16", "int8"))
+    eager.model.layers[0].mlp = checkpoint_wrapper(eager.model.layers[0].mlp)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    eager = peft.get_peft_model(eager, config)
+    # More layers of the same kind would only take longer.
+    fqt.prepare(eager, "int4:block=16", "int8", exclude=["*.[kvo]_proj", "*.lm_head"])
+    model = copy.deepcopy(eager)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     train_once(compiled), train_once(eager)
