@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import inspect
 import math
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
@@ -14,6 +16,7 @@ from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.framework import EagerParamBase
+from paddle.base.framework import in_dygraph_mode as in_dygraph_mode
 from paddle.base.proto import framework_pb2
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
@@ -22,12 +25,65 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
 from paddle.jit.dy2static.program_translator import ProgramCache, ProgramTranslator, StaticFunction
 from paddle.jit.marker import force_dynamic as force_dynamic
 from paddle.jit.marker import not_to_static as not_to_static
+from paddle.jit.marker import unified as unified
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
 
 # Whether to_static or jit.save is tracing, as opposed to a user who builds a program.
 is_tracing: Callable[[], bool] = in_to_static_mode
+# A tensor in a static graph.
+Value = core.pir.Value
+register_operators = load_op_meta_info_and_register_op
+run_operator = core.pir.ops._run_custom_op
+
+
+def skip_modules(names: list[str]) -> None:
+    """The bytecode tracer then starts in none of their functions, as in none of NumPy's."""
+    core.eval_frame_skip_file_prefix(tuple(sys.modules[name].__file__ for name in names))
+
+
+def amp_casts_all() -> bool:
+    amp = core._get_amp_attrs()  # type: ignore[attr-defined]
+    return not amp._use_promote and amp._amp_level == core.AmpLevel.O2
+
+
+def whole_view(x: Any) -> Any:
+    """An operator that copies nothing, passes the gradient on, and gets none of AMP's casts."""
+    amp = core._get_amp_attrs()  # type: ignore[attr-defined]
+    # As outside auto_cast. The level takes longer to read.
+    if amp._amp_dtype == "float32":
+        return _C_ops.reshape(x, x.shape)
+    level, amp._amp_level = amp._amp_level, core.AmpLevel.O0
+    try:
+        return _C_ops.reshape(x, x.shape)
+    finally:
+        amp._amp_level = level
+
+
+def filled(value: float, dtype: Any, like: Any) -> Any:
+    """Made on the device, since a copy from the host would wait for a GPU."""
+    if paddle.in_dynamic_mode() and (place := like.place).is_cpu_place():
+        # In a quarter of the time of paddle.full.
+        return core.eager.ops.full([], value, getattr(paddle, dtype), place)
+    return paddle.full([], value, dtype)
+
+
+def own_part(distributed: Any) -> Any:
+    """The tensor itself, on a rank that has none of it."""
+    return distributed._local_value() if distributed._is_initialized() else distributed
+
+
+@contextmanager
+def at_start_of_graph() -> Iterator[None]:
+    """New operators go first in the outermost block."""
+    point = core.pir.get_current_insertion_point()
+    core.pir.set_insertion_point(paddle.static.default_main_program().global_block().ops[0])
+    try:
+        yield
+    finally:
+        core.pir.set_insertion_point(point)
 
 
 def is_in_backward() -> bool:
@@ -70,9 +126,9 @@ class ExactState(paddle.nn.Layer):
 def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
     """The checkpoint, and whether its keys are structured, if a loader asks for the state.
 
-    `set_state_dict` and `paddle.Model.load` load just the keys and shapes that a layer lists, and
-    tell it nothing of the checkpoint; the second asks as `Model.save` does. Ours depend on the
-    checkpoint, by its version and its calibrated weights, so this reads the loader's own variable.
+    `set_state_dict` and `paddle.Model.load` have no hook. They take the keys that a layer lists
+    before they look at the checkpoint, and the second raises if it lacks one. No one list suits
+    every version, or weights with and without ranges, so this reads the loader's own variable.
     """
     frame = inspect.currentframe()
     asking = "incoming_checkpoint", "_edit_state", "_state_dict_impl", "state_dict"
@@ -88,6 +144,16 @@ def incoming_checkpoint() -> tuple[Mapping[str, Any], bool] | None:
 def was_traced(layer: paddle.nn.Layer) -> bool:
     """Tracing leaves one of these marks on a model or its sublayers."""
     return bool(layer._built or layer._original_funcs)
+
+
+def is_read_by_program(parameter: Any) -> bool:
+    """In static mode. An LSTM or GRU gathers its parameters before it is ever called."""
+    return any(
+        is_read_by_program(each.result(0))
+        if each.name() == "builtin.combine"
+        else each.name() != "pd_op.coalesce_tensor"
+        for each in parameter.all_used_ops()
+    )
 
 
 def drop_graphs(is_stale: Callable[[Any], bool] | None) -> None:
@@ -182,8 +248,23 @@ def needs_own_weight(embedding: Any) -> bool:
 
 def list_recurrent_weights(layer: Any) -> None:
     """The fused operator of an LSTM or GRU reads a list: all weights, and then all biases."""
-    names = sorted(layer._parameters, key=lambda name: "bias" in name)
+    names = [name for kind in ("weight", "bias") for name in layer._parameters if kind in name]
     vars(layer)["_all_weights"] = [getattr(layer, name) for name in names]
+
+
+def slice_projections(layer: Any) -> None:
+    """Has a replica of compat's MultiheadAttention read three projections, and not call `chunk`.
+
+    From its second run on, the predictor reads a bias from `chunk` in memory that it has freed.
+    """
+    if not layer._qkv_same_embed_dim:
+        return
+    own, width = vars(layer), layer.embed_dim
+    own["_qkv_same_embed_dim"] = False
+    for kind in "weight", "bias":
+        if (whole := getattr(layer, f"in_proj_{kind}")) is not None:
+            for at, name in enumerate("qkv"):
+                own[f"{name}_proj_{kind}"] = whole[at * width : (at + 1) * width]
 
 
 def own_parameters(layer: Any) -> dict[str, Any]:

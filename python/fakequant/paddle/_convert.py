@@ -164,8 +164,9 @@ def replace_quantizers(model: nn.Layer, *, will_trace: bool) -> None:
     that it ever is.
     """
     named, changes = list(model.named_sublayers(include_self=True)), []
-    everywhere, made = all_layers(model), dict[Any, Any]()
-    read, rows = weights_read(everywhere), {row.path: row for row in table(everywhere)}
+    rows, made = {row.path: row for row in table(all_layers(model))}, dict[Any, Any]()
+    # A trace leaves out the float weights that it does not read.
+    read = set() if will_trace else weights_read(all_layers(model))
     for path, parent in named:
         for name, child in own_sublayers(parent).items():
             if isinstance(child, PaddleQuantizer | BaseObserver):

@@ -15,7 +15,7 @@ import paddle
 from paddle import nn
 
 from .._layers.quantizer import Quantizer
-from ._compat import drop_graphs, is_tracing, was_traced
+from ._compat import drop_graphs, is_read_by_program, is_tracing, was_traced
 
 _Programs = WeakKeyDictionary[Any, WeakSet[Quantizer]]
 # The quantizers in each program of to_static, and in each that the user built in static mode.
@@ -54,7 +54,7 @@ def outdate_layers(named: Sequence[tuple[str, nn.Layer]]) -> None:
     for name, layer in named:
         own = layer.parameters(include_sublayers=False)
         parameters.update(map(id, own))
-        if not all(each.use_empty() for each in own if not isinstance(each, paddle.Tensor)):
+        if any(is_read_by_program(each) for each in own if not isinstance(each, paddle.Tensor)):
             raise ValueError(
                 f"{name or 'the model'} is in a static program, which would not follow the change. "
                 "Call prepare before the model is called."

@@ -18,7 +18,7 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequant
 from paddle.quantization import BaseObserver, BaseQuanter
 
 from .._layers.experts import PerExpert
-from .._layers.prepared import OUTPUT_SLOT, quantize_output
+from .._layers.prepared import OUTPUT_SLOT, Derived, quantize_output
 from .._layers.quantizer import Quantizer
 from .._layers.sequential import SameItems
 from .._layers.site import Geometry
@@ -64,6 +64,16 @@ class _SameItems(SameItems):
     def _slice(self, items: Named) -> Any:
         # Paddle numbers the items of a slice anew.
         return self._plain(*[each for _, each in items])
+
+
+class RecurrentItems(Derived):
+    """An LSTM or GRU is a LayerList, which takes every sublayer for an item."""
+
+    def __len__(self) -> int:
+        return sum(name.isdigit() for name in _compat.own_sublayers(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([each for name, each in _compat.own_sublayers(self).items() if name.isdigit()])
 
 
 @_compat.force_dynamic
@@ -143,6 +153,8 @@ class _Paddle:
             layer.forward = static
 
     def output_mixins(self, layer: nn.Layer) -> tuple[type, ...]:
+        if isinstance(layer, nn.SimpleRNN | nn.LSTM | nn.GRU) and not layer.could_use_cudnn:
+            return (RecurrentItems,)  # It loops over them. Any other gets this from its rule.
         return (_SameItems,) if isinstance(layer, nn.Sequential) else ()
 
     def before_change(self, named: Named, new: list[Quantizer]) -> None:

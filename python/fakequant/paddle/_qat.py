@@ -31,6 +31,7 @@ _SYNONYMS = {
     "_layer": "",
     "_observed": "",
 }
+_NAME_TABLE = "StructuredToParameterName@@"
 
 
 def _plain(key: str) -> str:
@@ -66,9 +67,10 @@ def from_qat(quantizer: Quantizer, name: str, theirs: Mapping[str, Array]) -> di
 def _weight(like: paddle.Tensor, found: Any) -> paddle.Tensor:
     if found is None:
         raise ValueError("the checkpoint lacks it")
-    if list(found.shape) != like.shape:
-        raise ValueError(f"it has shape {like.shape}, and the checkpoint's {list(found.shape)}")
-    return paddle.to_tensor(found).astype(like.dtype)
+    if (shape := list(getattr(found, "shape", ()))) != like.shape:
+        raise ValueError(f"it has shape {list(like.shape)}, and the checkpoint's {shape}")
+    values = found if isinstance(found, paddle.Tensor) else paddle.to_tensor(found)
+    return values.astype(like.dtype)
 
 
 def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
@@ -87,8 +89,10 @@ def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
     if isinstance(model, paddle.DataParallel):
         model = next(model.children())
     quantizers = find_quantizers(model.named_sublayers(include_self=True, remove_duplicate=False))
+    # paddle.save adds this table of names, and only paddle.load takes it out again.
+    names = [_checks.text("a key", key) for key in state_dict if key != _NAME_TABLE]
     # A quanter's entry comes before that of the observer which is wrapped around it.
-    keys = {_plain(key): key for key in sorted(state_dict, key=lambda key: "_ma_output" not in key)}
+    keys = {_plain(key): key for key in sorted(names, key=lambda key: "_ma_output" not in key)}
     state, given, unmatched = model.state_dict(), dict[int, Any](), []
     for key, own in state.items():
         if key.rpartition(".")[0] not in quantizers:
@@ -110,9 +114,11 @@ def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
         state |= {f"{name}.{each}": values for each, values in entries.items()}
     # Those observers round nothing.
     if left := [key for key in keys.values() if "_ma_output_scale." not in key]:
+        is_wrapped = "._observer." in left[0]
+        remedy = "Give the same QuantConfig Quanters" if is_wrapped else "Quantize the same tensors"
         raise ValueError(
-            f"the model has no place for {left[0]}, and would compute other numbers. Quantize the "
-            f"same tensors, or delete such entries ({len(left)} in all) to go without them."
+            f"the model has no place for {left[0]}, and would compute other numbers. {remedy}, "
+            f"or delete such entries ({len(left)} in all) to go without them."
         )
     if unmatched:
         warnings.warn(f"Paddle's model had no quanter for {', '.join(unmatched)}", stacklevel=2)

@@ -8,7 +8,7 @@ from .._layers.site import Site
 from .._model.experts import expert_sites
 from .._model.rules import Coverage
 from . import _compat
-from ._prepare import MODELS, PADDLE, STOCK
+from ._prepare import MODELS, PADDLE, STOCK, RecurrentItems
 
 _OUT_IN = ("out", "in")
 
@@ -49,7 +49,7 @@ def _recurrent(layer: Any) -> Coverage | None:
     names = [name for name in PADDLE.own_parameters(layer) if name.startswith("weight")]
     sites = [Site.input(0, -1, layer.input_size), *(Site.weight(each, _OUT_IN) for each in names)]
     cells = [each for each in layer.sublayers() if isinstance(each, nn.RNNCellBase)]
-    return Coverage(sites, run_recurrent, absorbs=cells)
+    return Coverage(sites, run_recurrent, absorbs=cells, mixins=(RecurrentItems,))
 
 
 MODELS.rules.add(lambda layer: expert_sites(PADDLE, layer), nn.Layer, any_forward=True)

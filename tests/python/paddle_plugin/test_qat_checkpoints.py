@@ -1,5 +1,7 @@
 """A model goes on from a checkpoint of Paddle's own QAT as Paddle's model does."""
 
+import pickle
+
 import fakequant.paddle as fqp
 import numpy as np
 import paddle
@@ -70,6 +72,27 @@ def test_a_quanter_in_the_place_of_paddles_needs_only_set_state_dict(tmp_path):
     (peer, state), model = paddles("QAT", tmp_path), ours("QAT", with_quanters=True)
     assert model.set_state_dict(state) == ([], [])
     assert_goes_on_alike(model, peer)
+
+
+def test_a_global_config_needs_quanters_for_the_inputs_of_other_layers():
+    theirs = FakeQuanterWithAbsMaxObserver(moving_rate=0.7, bit_length=4)
+    mine = fqp.Quanter(SCHEME, "moving_average", **OPTIONS)
+    peer, model = (QAT(QuantConfig(each, each)).quantize(network()) for each in (theirs, mine))
+    train(peer, range(3))
+    prepared = fqp.prepare(network(), SCHEME, SCHEME, weight_observer="moving_average")
+    with pytest.raises(ValueError, match=r"1\._observer\._scale.* the same QuantConfig"):
+        fqp.load_qat(prepared, peer.state_dict())
+    fqp.load_qat(model, peer.state_dict())
+    assert_goes_on_alike(model, peer)
+
+
+def test_a_file_that_pickle_has_read(tmp_path):
+    (peer, _), model = paddles("abs_max", tmp_path), ours("abs_max", with_quanters=False)
+    state = pickle.loads((tmp_path / "qat.pdparams").read_bytes())
+    with pytest.raises(ValueError, match=r"4\.bias: it has shape \[5\], and the checkpoint's \[\]"):
+        fqp.load_qat(model, state | {"4._layer.bias": 0.0})
+    fqp.load_qat(model, state)
+    assert_same(model.eval()(images(9)), peer.eval()(images(9)))
 
 
 def test_a_saved_model_rounds_as_paddles_quanters_do(tmp_path):
