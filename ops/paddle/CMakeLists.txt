@@ -7,7 +7,7 @@ endif()
 
 # Only these include Paddle.
 set(operator_sources device.cc execute.cc register.cc)
-set(python_sources accelerate.cc eager.cc identity_gradient.cc)
+set(python_sources accelerate.cc eager.cc)
 
 add_library(fakequant_operators OBJECT
   ${operator_sources} general_operators.cc named_operators.cc options.cc output_kind.cc)

@@ -5,6 +5,7 @@
 
 #include <Python.h>
 
+#include <algorithm>
 #include <exception>
 #include <memory>
 #include <new>
@@ -20,7 +21,6 @@
 #include "ops/paddle/accelerate.h"
 #include "ops/paddle/device.h"
 #include "ops/paddle/execute.h"
-#include "ops/paddle/identity_gradient.h"
 
 // From paddle/utils/pybind.h, which would bring in all of pybind11.
 namespace paddle::pybind {
@@ -33,6 +33,7 @@ namespace fakequant::plugin {
 namespace {
 
 using paddle::Tensor;
+using Object = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
 
 class ReleasedGil {
  public:
@@ -65,7 +66,9 @@ std::string Text(const char* name, PyObject* object) {
 
 Tensor& TensorIn(std::string_view name, PyObject* object) {
   if (!paddle::pybind::PyCheckTensor(object)) {
-    internal::Fail<InvalidType>(name, " must be an eager Paddle tensor");
+    const Object type(PyType_GetName(Py_TYPE(object)), Py_DecRef);
+    if (!type) throw std::bad_alloc();
+    internal::Fail<InvalidType>(name, " must be a Paddle tensor, got ", Text("type", type.get()));
   }
   Tensor& tensor = paddle::pybind::CastPyArg2Tensor(object, 0);
   CheckReadable(name, tensor);
@@ -74,7 +77,6 @@ Tensor& TensorIn(std::string_view name, PyObject* object) {
 
 // The GPU that Paddle's own entries make current. A new thread starts on GPU 0.
 phi::Place ExpectedPlace() {
-  using Object = std::unique_ptr<PyObject, decltype(&Py_DecRef)>;
   const Object module(PyImport_ImportModule("paddle.device"), Py_DecRef);
   const Object name(module ? PyObject_CallMethod(module.get(), "get_device", nullptr) : nullptr,
                     Py_DecRef);
@@ -93,7 +95,24 @@ std::vector<Tensor> ExecuteWithoutGil(const Operator& op, const std::vector<Tens
   return Execute(op, inputs, options);
 }
 
-// The arguments are the operator's name, its options, and a tensor or None for each input.
+std::optional<double> AsNumber(PyObject* value) {
+  if (!PyFloat_CheckExact(value) && !PyLong_CheckExact(value)) return std::nullopt;
+  const double number = PyFloat_AsDouble(value);
+  if (PyErr_Occurred() == nullptr) return number;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+Shape ScalesShape(bool is_tensor_scale, const Tensor& x, const std::string& options) {
+  return is_tensor_scale ? Shape{} : ParseOptions(options)->scheme.ScaleShape(x.shape());
+}
+
+phi::DataType ScalesDType(const Tensor& x) {
+  return PaddleDType(OutputKind::kScale, x.dtype(), {});
+}
+
+// The arguments are the operator's name, its options, and a tensor or None for each input. The four
+// scales of a scheme may be numbers.
 std::vector<Tensor> RunFromPython(PyObject* const* arguments, size_t count) {
   if (count < 2) internal::Fail<InvalidType>("execute takes a name, options and inputs");
   const Operator& op = OperatorNamed(Text("name", arguments[0]));
@@ -103,7 +122,15 @@ std::vector<Tensor> RunFromPython(PyObject* const* arguments, size_t count) {
   }
   std::vector<Tensor> inputs(op.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (arguments[i + 2] != Py_None) inputs[i] = TensorIn(op.inputs[i], arguments[i + 2]);
+    PyObject* const value = arguments[i + 2];
+    if (i > 0 && value == Py_None) continue;
+    const std::optional<double> number = i > 0 ? AsNumber(value) : std::nullopt;
+    if (number && std::count(op.inputs.begin(), op.inputs.end(), "tensor_scale") != 0) {
+      const Shape shape = ScalesShape(op.inputs[i] == "tensor_scale", inputs[0], options);
+      inputs[i] = Filled(shape, ScalesDType(inputs[0]), *number);
+    } else {
+      inputs[i] = TensorIn(op.inputs[i], value);
+    }
   }
 
   std::vector<Tensor> outputs = ExecuteWithoutGil(op, inputs, options);
@@ -125,60 +152,33 @@ PyObject* PyExecute(PyObject* const* arguments, size_t count) {
   return ToList(RunFromPython(arguments, count));
 }
 
-// Nothing if the value needs a conversion, or an error message, from Python.
-std::optional<Tensor> AsScale(std::string_view name, PyObject* value, const Tensor& x,
-                              const Shape& shape) {
-  const phi::DataType dtype = PaddleDType(OutputKind::kScale, x.dtype(), {});
-  if (paddle::pybind::PyCheckTensor(value)) {
-    const Tensor& tensor = TensorIn(name, value);
-    const bool fits =
-        tensor.dtype() == dtype && (shape.empty() ? tensor.numel() == 1 : tensor.shape() == shape);
-    return fits ? std::optional(tensor) : std::nullopt;
+// Takes options, x and its four scales. Whether `execute` takes those as they are.
+PyObject* PyScalesFit(PyObject* const* arguments, size_t count) {
+  if (count != 6) internal::Fail<InvalidType>("scales_fit takes options, x and four scales");
+  const Tensor& x = TensorIn("x", arguments[1]);
+  if (!x.initialized()) Py_RETURN_FALSE;
+  for (size_t i = 2; i < count; ++i) {
+    if (arguments[i] == Py_None || (x.is_cpu() && AsNumber(arguments[i]))) continue;
+    if (!paddle::pybind::PyCheckTensor(arguments[i])) Py_RETURN_FALSE;
+    const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(arguments[i], 0);
+    if (!tensor.is_dense_tensor() || tensor.dtype() != ScalesDType(x)) Py_RETURN_FALSE;
+    const Shape shape = ScalesShape(i == count - 1, x, Text("options", arguments[0]));
+    if (shape.empty() ? tensor.numel() != 1 : tensor.shape() != shape) Py_RETURN_FALSE;
   }
-  if (!x.is_cpu() || !(PyFloat_CheckExact(value) || PyLong_CheckExact(value))) return std::nullopt;
-  const double number = PyFloat_AsDouble(value);
-  if (PyErr_Occurred() == nullptr) return Filled(shape, dtype, number);
-  PyErr_Clear();
-  return std::nullopt;
+  Py_RETURN_TRUE;
 }
 
-// Takes fake_quantize's options and inputs, with scales as the caller gave them. Gives its output,
-// or None if a scale does not fit.
-PyObject* PyTryFakeQuantize(PyObject* const* arguments, size_t count) {
-  static const Operator& op = OperatorNamed("fake_quantize");
-  if (count != 1 + op.inputs.size())
-    internal::Fail<InvalidType>("try_fake_quantize takes options and inputs");
-  const std::string options = Text("options", arguments[0]);
-  std::vector<Tensor> inputs(op.inputs.size());
-  const Tensor& x = inputs[0] = TensorIn("x", arguments[1]);
-  if (!x.initialized()) Py_RETURN_NONE;
-  for (size_t i = 1; i < inputs.size(); ++i) {
-    PyObject* const value = arguments[i + 1];
-    if (value == Py_None) continue;
-    const std::string_view name = op.inputs[i];
-    const bool is_single = name == "tensor_scale";
-    const std::optional<Tensor> input =
-        name == "seed"
-            ? TensorIn(name, value)
-            : AsScale(name, value, x,
-                      is_single ? Shape{} : ParseOptions(options)->scheme.ScaleShape(x.shape()));
-    if (!input) Py_RETURN_NONE;
-    inputs[i] = *input;
-  }
-  return paddle::pybind::ToPyObject(ExecuteWithoutGil(op, inputs, options)[0], false);
-}
-
-// Takes an operator's name.
-PyObject* PyHasIdentityGradient(PyObject* const* arguments, size_t count) {
-  if (count != 1) internal::Fail<InvalidType>("has_identity_gradient takes a name");
-  const std::optional<Gradient>& gradient = OperatorNamed(Text("name", arguments[0])).gradient;
-  return PyBool_FromLong(gradient && gradient->body == kIdentityGradient.body ? 1 : 0);
-}
-
-// Takes an operator's name.
-PyObject* PyHasIsTest(PyObject* const* arguments, size_t count) {
-  if (count != 1) internal::Fail<InvalidType>("has_is_test takes a name");
-  return PyBool_FromLong(OperatorNamed(Text("name", arguments[0])).has_is_test ? 1 : 0);
+// Takes an operator's name. Gives its inputs' names, how many get a gradient, whether that is a
+// copy, and whether it has the attribute is_test.
+PyObject* PyDescribe(PyObject* const* arguments, size_t count) {
+  if (count != 1) internal::Fail<InvalidType>("describe takes a name");
+  const Operator& op = OperatorNamed(Text("name", arguments[0]));
+  std::string inputs;
+  for (const std::string& input : op.inputs) inputs += input + ' ';
+  const bool is_copy = op.gradient && op.gradient->body == kIdentityGradient.body;
+  const int differentiable = op.gradient ? 1 + static_cast<int>(op.gradient->learned_inputs) : 0;
+  return Py_BuildValue("siOO", inputs.c_str(), differentiable, is_copy ? Py_True : Py_False,
+                       op.has_is_test ? Py_True : Py_False);
 }
 
 // None for a tensor that is not on the host.
@@ -198,11 +198,13 @@ PyObject* PyCheckReadable(PyObject* const* arguments, size_t count) {
   Py_RETURN_NONE;
 }
 
-PyObject* PyRecordIdentityGradient(PyObject* const* arguments, size_t count) {
-  if (count != 3) internal::Fail<InvalidType>("record_identity_gradient takes model, x and out");
-  RecordIdentityGradient(TensorIn("model", arguments[0]), TensorIn("x", arguments[1]),
-                         TensorIn("out", arguments[2]));
-  Py_RETURN_NONE;
+// A tensor with the memory of `values`, which autograd takes for x: a copy of a Tensor shares its
+// place in the graph.
+PyObject* PyStandIn(PyObject* const* arguments, size_t count) {
+  if (count != 2) internal::Fail<InvalidType>("stand_in takes x and values");
+  Tensor stand_in = TensorIn("x", arguments[0]);
+  stand_in.set_impl(TensorIn("values", arguments[1]).impl());
+  return paddle::pybind::ToPyObject(stand_in, false);
 }
 
 template <PyObject* (*kFunction)(PyObject* const*, size_t)>
@@ -244,12 +246,11 @@ PyObject* PyAccelerate(PyObject* /*module*/, PyObject* enabled) {
 PyMethodDef methods[] = {
     {"accelerate", PyAccelerate, METH_O, nullptr},
     Method<PyExecute>("execute"),
-    Method<PyTryFakeQuantize>("try_fake_quantize"),
-    Method<PyHasIdentityGradient>("has_identity_gradient"),
-    Method<PyHasIsTest>("has_is_test"),
     Method<PyFingerprint>("fingerprint"),
     Method<PyCheckReadable>("check_readable"),
-    Method<PyRecordIdentityGradient>("record_identity_gradient"),
+    Method<PyScalesFit>("scales_fit"),
+    Method<PyDescribe>("describe"),
+    Method<PyStandIn>("stand_in"),
     {},
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Views of what DLPack or the buffer protocol can lend, and calls of kernels on them.
+// Views of borrowed arrays, and calls of kernels on them.
 
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -11,6 +11,7 @@
 
 #include "kernels/general.h"
 #include "kernels/observers.h"
+#include "ops/python/borrowed.h"
 
 namespace fakequant::python {
 
@@ -18,8 +19,8 @@ namespace nb = nanobind;
 using kernels::Buffer;
 using kernels::DType;
 
-using Input = nb::ndarray<nb::ro, nb::c_contig>;
-using Output = nb::ndarray<nb::c_contig>;
+using Input = BorrowedFor</*kWrites=*/false>;
+using Output = BorrowedFor</*kWrites=*/true>;
 template <typename Array>
 using ScaleArrays = std::tuple<std::optional<Array>, std::optional<Array>, std::optional<Array>,
                                std::optional<Array>>;
@@ -47,34 +48,25 @@ inline DType DTypeOf(nb::dlpack::dtype dtype) {
 // The device of a call's first tensor, which all the others must share.
 class Place {
  public:
-  explicit Place(const Input& x) : type_(x.device_type()), index_(x.device_id()) {
+  explicit Place(const Borrowed& x) : type_(x.device_type()), index_(x.device_id()) {
     // Page-locked memory is the host's.
     if (type_ == nb::device::cuda_host::value) type_ = nb::device::cpu::value;
   }
 
-  template <typename Array>
-  Buffer Plain(const char* name, const Array& array) const {
-    const Place other{Input(array)};
+  Buffer View(const char* name, const Borrowed& array) const {
+    const Place other(array);
     if (other.type_ != type_ || (!on_host() && other.index_ != index_)) {
       internal::Fail(name, " must be on the device of x");
     }
     if (array.data() == nullptr && array.size() > 0) internal::Fail(name, " holds no data");
-    return {const_cast<void*>(static_cast<const void*>(array.data())), DTypeOf(array.dtype()),
+    return {array.data(), DTypeOf(array.dtype()),
             Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
-  }
-
-  // NumPy cannot lend bfloat16, so the package lends its bits as uint16.
-  template <typename Array>
-  Buffer Values(const char* name, const Array& array) const {
-    Buffer buffer = Plain(name, array);
-    if (buffer.dtype == DType::kUint16) buffer.dtype = DType::kBfloat16;
-    return buffer;
   }
 
   template <typename Array>
   kernels::ScaleBuffers Scales(const ScaleArrays<Array>& arrays) const {
     const auto optional = [&](const char* name, const std::optional<Array>& array) {
-      return array ? std::optional(Plain(name, *array)) : std::nullopt;
+      return array ? std::optional(View(name, *array)) : std::nullopt;
     };
     const auto& [scale, range, zero_point, tensor_scale] = arrays;
     return {optional("scale", scale), optional("range", range), optional("zero_point", zero_point),
@@ -83,14 +75,14 @@ class Place {
 
   kernels::StateBuffers State(const StateArrays& arrays) const {
     const auto& [range, count, history, pending, share] = arrays;
-    return {Plain("range", range), Plain("count", count), Plain("history", history),
-            Plain("pending", pending), Plain("share", share)};
+    return {View("range", range), View("count", count), View("history", history),
+            View("pending", pending), View("share", share)};
   }
 
   Randomness Draws(const Random& random) const {
     const auto& [seed, seed_tensor, offset, bits] = random;
     if (!seed_tensor) return {seed, nullptr, offset, bits};
-    const auto view = kernels::View<const int64_t>("seed", Plain("seed", *seed_tensor));
+    const auto view = kernels::View<const int64_t>("seed", View("seed", *seed_tensor));
     if (view.size() != 1) internal::Fail("seed must have one element, got ", view.size());
     return {0, reinterpret_cast<const uint64_t*>(view.data), offset, bits};
   }

@@ -37,15 +37,15 @@ Calibration MakeCalibration(const Scheme& scheme, std::string_view method,
 void Histogram(const Input& x, const Calibration& calibration, const Output& histograms,
                const Queue& queue) {
   const Place at(x);
-  RunWithoutGil(kernels::Histogram, at.Device(queue), at.Values("x", x), calibration,
-                at.Plain("histograms", histograms));
+  RunWithoutGil(kernels::Histogram, at.Device(queue), at.View("x", x), calibration,
+                at.View("histograms", histograms));
 }
 
 void AbsPercentile(const Input& x, std::optional<int> axis, double percentile, const Output& out,
                    const Queue& queue) {
   const Place at(x);
-  RunWithoutGil(kernels::AbsPercentile, at.Device(queue), at.Values("x", x), axis, percentile,
-                at.Plain("out", out));
+  RunWithoutGil(kernels::AbsPercentile, at.Device(queue), at.View("x", x), axis, percentile,
+                at.View("out", out));
 }
 
 void Merge(const Calibration& calibration, const HostArray<const int64_t>& from,

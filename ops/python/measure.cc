@@ -11,7 +11,7 @@ namespace {
 
 auto MeasureError(const Input& x, const Scheme& scheme, const Output& scratch) {
   const Place at(x);
-  const Buffer values = at.Values("x", x), spare = at.Values("scratch", scratch);
+  const Buffer values = at.View("x", x), spare = at.View("scratch", scratch);
   const nb::gil_scoped_release release;
   const kernels::ErrorSums sums = kernels::MeasureError(values, scheme, spare);
   return std::make_tuple(sums.log_signal, sums.log_noise, sums.finite, sums.clipped, sums.flushed);
@@ -20,7 +20,7 @@ auto MeasureError(const Input& x, const Scheme& scheme, const Output& scratch) {
 auto CountOnGrid(const Input& x, const Scheme& scheme, const ScaleArrays<Input>& scales, double low,
                  double high, int count, bool logarithmic) {
   const Place at(x);
-  const Buffer values = at.Values("x", x);
+  const Buffer values = at.View("x", x);
   const kernels::ScaleBuffers used = at.Scales(scales);
   const nb::gil_scoped_release release;
   return kernels::CountOnGrid(values, scheme, used, {low, high, count, logarithmic});

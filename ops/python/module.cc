@@ -95,7 +95,7 @@ void BindFormat(nb::module_& module) {
 
 nb::object AxisOf(const Scheme& scheme) {
   if (scheme.axis_role == AxisRole::kIndex) return nb::cast(scheme.axis);
-  return nb::str(scheme.axis_role == AxisRole::kOut ? "out" : "in");
+  return nb::cast(NameOf(scheme.axis_role));
 }
 
 void BindScheme(nb::module_& module) {

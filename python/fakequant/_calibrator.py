@@ -13,7 +13,7 @@ from ._tensors.adapters import Scales, Tensor
 from ._tensors.functional import quantize
 from ._tensors.lending import Loan, borrow, outside_graphs
 
-# Of pickled histograms. It rises when funcs/histogram.h or ChooseBinning changes what a cell means.
+# Of pickled histograms. It rises when histogram.h or ChooseBinning changes what a cell means.
 _LAYOUT_VERSION = 1
 _MOST_BYTES = 4 * 2**30
 
@@ -50,8 +50,8 @@ def _solve(scheme: Scheme, low: np.ndarray, high: np.ndarray) -> Calibrated:
         two_levels = Scheme(scheme.format, scale_format=scheme.scale_format)
         return replace(result, tensor_scale=quantize(high, two_levels).tensor_scale)
     by_column = replace(scheme, axis=1) if per_channel else scheme
-    used = quantize(np.stack([low, high]), by_column, seed=0)
     range = result.high.copy() if scheme.symmetric else None
+    used = quantize(np.stack([low, high]), by_column, range=range, seed=0)
     return replace(result, scale=used.scale, range=range, zero_point=used.zero_point)
 
 
@@ -154,7 +154,7 @@ class Calibrator:
         if histograms is None:
             histograms = loan.zeros(shape, "int64")
         # One native call makes the whole change, and Python delivers signals only around it.
-        _core.histogram(loan.values, native, loan.lend(histograms), loan.queue)
+        _core.histogram(loan.values, native, histograms, loan.queue)
         self._histograms[loan.gpu] = histograms
 
     def _on_host(self, copy: bool) -> np.ndarray | None:

@@ -10,7 +10,6 @@ from .._formats import CodeBook, Format, IntFormat, finfo
 from .._scheme import Scheme
 from .._tensors.adapters import scale_dtype
 from .._tensors.functional import Quantized, dequantize, quantize
-from .._tensors.numpy_adapter import ADAPTER
 
 BINS = 128
 _MOST_LINES = 32
@@ -59,6 +58,4 @@ def count_on_grid(x: np.ndarray, scheme: Scheme, is_finite: bool) -> np.ndarray:
     shift = None if q.zero_point is None else q.zero_point.astype(scale_dtype(x.dtype.name))
     low, high, logarithmic = axis_for(scheme.format)
     scales = (q.scale, q.range, shift, None)
-    return np.array(
-        _core.count_on_grid(ADAPTER.lend(x), scheme._native, scales, low, high, BINS, logarithmic)
-    )
+    return np.array(_core.count_on_grid(x, scheme._native, scales, low, high, BINS, logarithmic))

@@ -138,8 +138,8 @@ class Probe:
                 self.refusals[label] = str(error)
                 self._sums.pop(label, None)
                 continue
-            source, target = ADAPTER.lend(viewed), ADAPTER.lend(scratch.reshape(viewed.shape))
-            sums = Sums(*_core.measure_error(source, scheme._native, target), x.size, bits)
+            target = scratch.reshape(viewed.shape)
+            sums = Sums(*_core.measure_error(viewed, scheme._native, target), x.size, bits)
             if not sums.finite:
                 self.reason = "no finite value"
             self._sums[label] = self._sums.get(label, Sums()).plus(sums)

@@ -1,12 +1,12 @@
-"""What the public functions need from a framework, and how they find it for a tensor."""
+"""A checked call, what a framework must do to run it, and how its adapter is found."""
 
 import functools
 import importlib
 import inspect
-import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import _checks, _core
 from .._scheme import Scheme
@@ -18,15 +18,6 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 NUMBER_TYPES = frozenset({type(None), int, float})
 
 
-class Numbers(Scales):
-    """Scales that hold no tensor: each is None, or one Python number for every group.
-
-    They have nothing to convert, lend, reorder, save or differentiate.
-    """
-
-    __slots__ = ()
-
-
 class Random(NamedTuple):
     seed: int = 0
     # An int64 tensor of one, on x's device, which stands in for `seed`.
@@ -35,69 +26,72 @@ class Random(NamedTuple):
     bits: int = 23
 
 
-class Adapter(Protocol):
+class Cast(NamedTuple):
+    format: str
+    rounding: str
+    saturate: bool
+    random: Random
+
+
+class Call(NamedTuple):
+    """What goes with x. The scales are converted and shaped, unless the adapter `takes` them."""
+
+    scheme: Scheme
+    given: Scales = Scales()
+    random: Random = Random()
+    clipped: bool = False
+
+
+class Adapter(ABC):
     """One framework. Its module holds an instance named ADAPTER.
 
-    The public functions have checked the plain arguments, x's dtype, the scales' shapes, and that
-    `out`, if it is not None, has x's kind, dtype and shape. The native kernels check the rest.
+    The public functions have checked their arguments, and that `out`, if it is not None, has x's
+    kind, dtype and shape. The native kernels check the rest.
     """
 
-    is_traced: bool
-    """If so, it gets formats by name, and scales that `shaped` has not seen."""
+    # If so, it reads no memory, and gets scales that `shaped` has not seen.
+    is_traced = False
 
+    @abstractmethod
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for one of the framework's dtypes."""
 
-    def takes_numbers(self, x: Tensor) -> bool:
-        """Whether `fake_quantize` takes `Numbers` other than None beside x."""
+    def check(self, name: str, tensor: Tensor) -> None:  # noqa: B027
+        """Refuses a tensor that has no values. A lazy or nested one lacks even a shape."""
 
+    def takes(self, x: Tensor, call: Call) -> bool:
+        """Whether `fake_quantize` can leave the caller's own scales to the native code."""
+        return False
+
+    @abstractmethod
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
-        """A number, sequence or tensor, as a tensor of `dtype` on the device of `like`."""
+        """A number, sequence or tensor, as a dense tensor of `dtype` on the device of `like`."""
 
-    def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """A tensor of one element, repeated to fill `shape`."""
-
+    @abstractmethod
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
         """Random's first two fields: from a tensor of one integer or, for None, a fresh draw."""
 
-    def cast(
-        self,
-        x: Tensor,
-        format: _core.Format,
-        rounding: str,
-        saturate: bool,
-        random: Random,
-        out: Tensor,
-    ) -> Tensor: ...
+    @abstractmethod
+    def cast(self, x: Tensor, cast: Cast, out: Tensor) -> Tensor: ...
 
-    def try_fake_quantize(
-        self,
-        x: Tensor,
-        scheme: Scheme,
-        values: tuple[Any, ...],
-        random: Random,
-        clipped: bool,
-        out: Tensor,
-    ) -> Tensor:
-        """The usual call, with the four scales as the caller gave them, and no checks in Python.
+    @abstractmethod
+    def fake_quantize(self, x: Tensor, call: Call, out: Tensor) -> Tensor: ...
 
-        None, with nothing done, if an argument needs them, a conversion or a copy.
-        """
+    @abstractmethod
+    def quantize_gradient(self, x: Tensor, call: Call) -> Tensor: ...
 
-    def fake_quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
-    ) -> Tensor: ...
+    @abstractmethod
+    def quantize(self, x: Tensor, call: Call) -> tuple[Tensor, Scales]:
+        """The codes, and the scales that `used_scales` lists. Zero points are int32."""
 
-    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        """A copy of x, whose gradient is fake-quantized where it is finite."""
+    @abstractmethod
+    def dequantize(self, codes: Tensor, call: Call, dtype: Any) -> Tensor: ...
 
-    def quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
-    ) -> tuple[Tensor, Scales]:
-        """The codes, and the scales that `used_shapes` lists. Zero points are int32."""
 
-    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
-        """`dtype` is the framework's own."""
+def float_name(adapter: Adapter, name: str, dtype: Any) -> str:
+    if (text := adapter.dtype_name(dtype)) not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {text}")
+    return text
 
 
 def scale_dtype(dtype_name: str) -> str:
@@ -109,9 +103,7 @@ def scale_shape(scheme: _core.Scheme, shape: tuple[int, ...]) -> tuple[int, ...]
     return tuple(scheme.scale_shape(shape))
 
 
-def shaped(
-    broadcast: Callable[[Tensor, tuple[int, ...]], Tensor], x: Tensor, scheme: Scheme, given: Scales
-) -> Scales:
+def shaped(adapter: Any, x: Tensor, scheme: Scheme, given: Scales) -> Scales:
     """Checks that the scheme and the scales fit x, and repeats a single number for every group."""
     groups = scale_shape(scheme._native, tuple(x.shape))
     for index, tensor in enumerate(given):
@@ -121,8 +113,8 @@ def shaped(
         expected = () if name == "tensor_scale" else groups
         if shape == expected:
             continue
-        if not shape or (not expected and math.prod(shape) == 1):
-            given = given._replace(**{name: broadcast(tensor, expected)})
+        if not shape or (not expected and set(shape) == {1}):
+            given = given._replace(**{name: adapter.broadcast(tensor, expected)})
         # A length below 0 is one that a static graph learns only when it runs.
         elif min(tuple(x.shape) + shape) >= 0:
             raise ValueError(
@@ -132,15 +124,10 @@ def shaped(
     return given
 
 
-def used_shapes(scheme: Scheme, shape: tuple[int, ...], given: Scales) -> Scales:
+def used_scales(call: Call, groups: tuple[int, ...] = ()) -> Scales:
     """The shape of each of the scales that `quantize` returns, or None where it returns none."""
-    return used_scales(scheme, scale_shape(scheme._native, tuple(shape)), given)
-
-
-def used_scales(scheme: Scheme, groups: tuple[int, ...], given: Scales) -> Scales:
-    """The same, from the shape of the groups."""
-    shapes = Scales.shapes(scheme, groups)
-    is_whole = given.scale is not None and given.tensor_scale is None
+    shapes = Scales.shapes(call.scheme, groups)
+    is_whole = call.given.scale is not None and call.given.tensor_scale is None
     return Scales(*shapes[:3]) if is_whole else shapes
 
 
@@ -202,7 +189,7 @@ def not_a_tensor(name: str, value: object) -> TypeError:
     return _checks.wrong_type(name, "a NumPy array, a Paddle tensor or a torch tensor", value)
 
 
-def adapter_for(name: str, tensor: object) -> Adapter:
+def adapter_for(name: str, tensor: object) -> Any:
     adapter = find_adapter(tensor)
     if adapter is None:
         raise not_a_tensor(name, tensor)

@@ -1,16 +1,14 @@
 """Any framework's tensor as a NumPy array, or the reason why it has no values to give."""
 
-import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from .adapters import Tensor, not_a_tensor
+from .adapters import Tensor, adapter_for, not_a_tensor
 
 Array = np.ndarray[Any, Any]
-
-_SHARDED = "sharded across ranks"
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -55,38 +53,13 @@ def local(tensor: Tensor) -> Tensor:
     if _is(tensor, "torch.distributed.tensor", "DTensor"):
         lengths, part = tensor.device_mesh.shape, tensor.to_local()
         copies = [each.is_replicate() for each in tensor.placements]
-    elif _is(tensor, "paddle", "Tensor") and tensor.is_dist() and tensor._is_initialized():
-        lengths, part = tensor.process_mesh.shape, tensor._local_value()
+    elif _is(tensor, "paddle", "Tensor") and tensor.is_dist():
+        lengths, part = tensor.process_mesh.shape, adapter_for("x", tensor).own_part(tensor)
         copies = [each.is_replicated() for each in tensor.placements]
     else:
         return tensor
     is_whole = all(copy or n == 1 for copy, n in zip(copies, lengths, strict=True))
     return part if is_whole and part.shape == tensor.shape else tensor
-
-
-def _torch_obstacle(tensor: Tensor) -> str | None:
-    torch, kind = sys.modules["torch"], type(tensor)
-    if torch.nn.parameter.is_lazy(tensor):
-        return "no values (lazy)"
-    if _is(tensor, "torch.distributed.tensor", "DTensor"):
-        return _SHARDED
-    if _is(tensor, "torch.masked", "MaskedTensor"):
-        return "masked"
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"wrapped in a {kind.__name__}"
-    if tensor.is_nested:
-        return "nested"
-    if tensor.layout is not torch.strided:
-        return "sparse" if "sparse" in str(tensor.layout) else f"layout {tensor.layout}"
-    if tensor.is_quantized:
-        return f"quantized ({dtype_name(tensor)})"
-    if tensor.is_meta:
-        return "no values (meta device)"
-    if torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
-        return "no values (traced)"
-    needed = tensor.storage_offset() + span(tensor.shape, tensor.stride())
-    is_short = tensor.untyped_storage().nbytes() < needed * tensor.element_size()
-    return "no values (freed)" if is_short and tensor.numel() else None
 
 
 def _paddle_obstacle(tensor: Tensor) -> str | None:
@@ -95,17 +68,20 @@ def _paddle_obstacle(tensor: Tensor) -> str | None:
     if tensor.is_sparse() or tensor.is_selected_rows():
         return "sparse"
     if tensor.is_dist():
-        return _SHARDED
-    if math.prod(tensor.shape) and not (tensor.is_dense() and tensor._is_initialized()):
-        return "no values (lazy or freed)"
-    return None
+        return "sharded across ranks"
+    # The address of a freed tensor is None, and that of a lazy one raises.
+    with suppress(RuntimeError):
+        if 0 in tensor.shape or (tensor.is_dense() and tensor.data_ptr()):
+            return None
+    return "no values (lazy or freed)"
 
 
 def obstacle_of(tensor: Tensor) -> str | None:
     """Why a tensor's values cannot be read. Its shape may then be unreadable too."""
     if isinstance(tensor, np.ndarray | np.generic):
         return "masked" if _is(tensor, "numpy.ma", "MaskedArray") else None
-    return (_paddle_obstacle if is_paddle(tensor) else _torch_obstacle)(local(tensor))
+    find = _paddle_obstacle if is_paddle(tensor) else adapter_for("x", tensor).obstacle
+    return find(local(tensor))
 
 
 def check_readable(name: str, tensor: Tensor) -> None:
@@ -129,7 +105,8 @@ def to_array(name: str, tensor: Tensor) -> np.ndarray:
     if is_paddle(tensor):
         return np.asarray(tensor.numpy()).view(dtype)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    if tensor._is_zerotensor():
+    # Autograd makes zeros that have no memory.
+    if not tensor.data_ptr():
         return np.zeros(tensor.shape, dtype)
     if not hasattr(np, dtype.name):
         tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))

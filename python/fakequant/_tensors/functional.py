@@ -1,4 +1,4 @@
-"""The public functions on tensors. They check arguments, then hand over to x's framework."""
+"""The public functions on tensors. Each resolves its call, and hands it to x's adapter."""
 
 import math
 import numbers
@@ -9,58 +9,45 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .. import _checks, _core
-from .._formats import FormatLike, name_of, native_format
+from .._formats import FormatLike, name_of
 from .._scheme import Scheme, SchemeLike, as_scheme
 from .._tracing import constant
 from .adapters import (
-    FLOAT_DTYPES,
-    NUMBER_TYPES,
     Adapter,
-    Numbers,
+    Call,
+    Cast,
     Random,
     Scales,
     Tensor,
     find_caller,
+    float_name,
     is_symbol,
     not_a_tensor,
     scale_dtype,
     shaped,
     symbolic_call,
 )
-from .direct import Direct
 
 T = TypeVar("T")
 
 ESTIMATORS = ("identity", "clipped")
-_NO_SCALES = Numbers()
+_NO_SCALES = Scales()
 _NO_RANDOM = Random()
 _rounding_name = constant(_core.rounding_name)
-# For calls that are not traced: these answer in a tenth of the time of `constant`'s functions.
-_eager_format = lru_cache(maxsize=256)(native_format)
+# For calls that are not traced: it answers in a tenth of the time of `constant`'s functions.
 _eager_scheme = lru_cache(maxsize=256)(as_scheme)
 
 
-def _not_float(name: str, dtype: str) -> TypeError:
-    return TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
-
-
-def _check_values(adapter: Adapter, name: str, tensor: Tensor) -> None:
-    """Comes before any use of the shape, which a lazy or nested tensor lacks."""
-    if not adapter.is_traced and isinstance(adapter, Direct):
-        adapter.check(name, tensor)
-
-
-def _checked_dtype(adapter: Adapter, x: Tensor, out: Tensor = None) -> str:
-    dtype = adapter.dtype_name(x.dtype)
-    if dtype not in FLOAT_DTYPES:
-        raise _not_float("x", dtype)
+def _check(adapter: Adapter, x: Tensor, out: Tensor = None) -> str:
+    """Gives the name of x's dtype."""
+    dtype = float_name(adapter, "x", x.dtype)
+    adapter.check("x", x)
     if out is not None:
         if find_caller(out, x) is not adapter:
             raise _checks.wrong_type("out", f"of x's kind, {type(x).__name__}", out)
         if adapter.dtype_name(out.dtype) != dtype:
             raise TypeError(f"out must be {dtype}, as x is, got {adapter.dtype_name(out.dtype)}")
-        _check_values(adapter, "x", x)
-        _check_values(adapter, "out", out)
+        adapter.check("out", out)
         if tuple(out.shape) != tuple(x.shape):
             raise ValueError(f"out must have shape {tuple(x.shape)}, got {tuple(out.shape)}")
     return dtype
@@ -86,31 +73,21 @@ def _random(
     return Random(*adapter.random(seed, x), offset, bits) if stochastic else _NO_RANDOM
 
 
-def _scales(adapter: Adapter, x: Tensor, dtype: str, scheme: Scheme, *values: Any) -> Scales:
-    """Gives each of scale, range, zero_point and tensor_scale its dtype, device and shape."""
-    _check_values(adapter, "x", x)
-    wide = scale_dtype(dtype)
-    scale, range, zero_point, tensor_scale = values
-    convert = adapter.as_scales
+def _converted(adapter: Adapter, x: Tensor, dtype: str, call: Call) -> Call:
+    """Gives each of the scales its dtype, device and shape."""
+    scheme, given, random, clipped = call
+    convert, wide = adapter.as_scales, scale_dtype(dtype)
     if not adapter.is_traced:
         convert = partial(_core.in_default_float_environment, convert)
-    if scale is not None:
-        scale = convert("scale", scale, wide, x)
-    if range is not None:
-        range = convert("range", range, wide, x)
-    if zero_point is not None:
-        # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
-        learned = getattr(zero_point, "requires_grad", False)
-        zero_point = convert("zero_point", zero_point, wide, x)
-        if learned:
-            # A cast rounds and clamps, and passes the gradient straight through.
-            zero_point = cast(zero_point, scheme._format_name)
-    if tensor_scale is not None:
-        tensor_scale = convert("tensor_scale", tensor_scale, wide, x)
-    given = Scales(scale, range, zero_point, tensor_scale)
-    if adapter.is_traced:
-        return given
-    return shaped(adapter.broadcast, x, scheme, given)
+    pairs = zip(Scales._fields, given, strict=True)
+    scales = Scales(*[None if each is None else convert(key, each, wide, x) for key, each in pairs])
+    # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
+    if getattr(given.zero_point, "requires_grad", False):
+        # A cast rounds and clamps, and passes the gradient straight through.
+        scales = Scales(*scales[:2], cast(scales.zero_point, scheme._format_name), scales[3])
+    if not adapter.is_traced:
+        scales = shaped(adapter, x, scheme, scales)
+    return Call(scheme, scales, random, clipped)
 
 
 def cast(
@@ -132,16 +109,12 @@ def cast(
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(cast, locals())  # type: ignore[no-any-return]
-    _checked_dtype(adapter, x, out)
+    _check(adapter, x, out)
     if type(rounding) is not str or rounding != "nearest_even":
         rounding = _rounding_name(_checks.text("rounding", rounding))
-    is_eager_text = not adapter.is_traced and type(format) is str
-    native: Any = _eager_format(format) if is_eager_text else native_format(format)
-    if adapter.is_traced:
-        native = name_of(format)
     saturate = saturate is True or _checks.flag("saturate", saturate)
     random = _random(adapter, x, rounding, seed, offset, random_bits)
-    result: T = adapter.cast(x, native, rounding, saturate, random, out)
+    result: T = adapter.cast(x, Cast(name_of(format), rounding, saturate, random), out)
     return result
 
 
@@ -176,24 +149,18 @@ def fake_quantize(
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(fake_quantize, locals())  # type: ignore[no-any-return]
-    dtype = _checked_dtype(adapter, x, out)
+    dtype = _check(adapter, x, out)
     is_eager_text = not adapter.is_traced and type(scheme) is str
     scheme = _eager_scheme(scheme) if is_eager_text else as_scheme(scheme)
     computed = scale is None and range is None
     clipped = not computed if estimator is None else _is_clipped(estimator)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
-    values = scale, range, zero_point, tensor_scale
-    result: T = adapter.try_fake_quantize(x, scheme, values, random, clipped, out)
-    if result is not None:
-        return result
-    given: Scales
     if computed and zero_point is None and tensor_scale is None:
-        given = _NO_SCALES
-    elif adapter.takes_numbers(x) and NUMBER_TYPES.issuperset(map(type, values)):
-        given = Numbers._make(values)
+        call = Call(scheme, _NO_SCALES, random, clipped)
     else:
-        given = _scales(adapter, x, dtype, scheme, *values)
-    result = adapter.fake_quantize(x, scheme, given, random, clipped, out)
+        call = Call(scheme, Scales(scale, range, zero_point, tensor_scale), random, clipped)
+        call = call if adapter.takes(x, call) else _converted(adapter, x, dtype, call)
+    result: T = adapter.fake_quantize(x, call, out)
     return result
 
 
@@ -223,12 +190,12 @@ def quantize_gradient(
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(quantize_gradient, locals())  # type: ignore[no-any-return]
-    dtype = _checked_dtype(adapter, x)
-    scheme = as_scheme(scheme)
-    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
-    _rehearse(scheme._text, x.ndim, *[each is not None for each in given])  # type: ignore[attr-defined]
+    dtype, scheme = _check(adapter, x), as_scheme(scheme)
+    given = Scales(scale, range, zero_point, tensor_scale)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
-    result: T = adapter.quantize_gradient(x, scheme, given, random)
+    call = _converted(adapter, x, dtype, Call(scheme, given, random))
+    _rehearse(scheme._text, x.ndim, *[each is not None for each in given])  # type: ignore[attr-defined]
+    result: T = adapter.quantize_gradient(x, call)
     return result
 
 
@@ -264,11 +231,10 @@ def quantize(
     """The codes and scales behind `fake_quantize`. They take no part in autograd."""
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(quantize, locals())  # type: ignore[no-any-return]
-    dtype = _checked_dtype(adapter, x)
-    scheme = as_scheme(scheme)
-    given = _scales(adapter, x, dtype, scheme, scale, range, zero_point, tensor_scale)
+    dtype, scheme = _check(adapter, x), as_scheme(scheme)
+    given = Scales(scale, range, zero_point, tensor_scale)
     random = _random(adapter, x, scheme.rounding, seed, offset, random_bits)
-    codes, used = adapter.quantize(x, scheme, given, random)
+    codes, used = adapter.quantize(x, _converted(adapter, x, dtype, Call(scheme, given, random)))
     return Quantized(codes, scheme, x.dtype, *used)
 
 
@@ -285,15 +251,12 @@ def dequantize(q: Quantized) -> Any:
         raise _checks.wrong_type("q", "the result of quantize", q)
     if (adapter := find_caller(q.codes, q.codes)) is None:
         raise not_a_tensor("q.codes", q.codes)
-    scheme = as_scheme(q.scheme)
-    dtype = adapter.dtype_name(q.dtype)
-    if dtype not in FLOAT_DTYPES:
-        raise _not_float("q.dtype", dtype)
+    scheme, dtype = as_scheme(q.scheme), float_name(adapter, "q.dtype", q.dtype)
     expected = _code_dtype(scheme._text)
     if adapter.dtype_name(q.codes.dtype) != expected:
         raise TypeError(f"q.codes of {scheme.format} must be {expected}, got {q.codes.dtype}")
     if q.tensor_scale is not None and not scheme._has_two_levels:
         raise ValueError(f"q.tensor_scale needs a scheme in two levels, not '{scheme._text}'")
-    _check_values(adapter, "q.codes", q.codes)
-    scales = _scales(adapter, q.codes, dtype, scheme, q.scale, q.range, q.zero_point, None)
-    return adapter.dequantize(q.codes, scheme, scales, q.dtype)
+    adapter.check("q.codes", q.codes)
+    call = Call(scheme, Scales(q.scale, q.range, q.zero_point))
+    return adapter.dequantize(q.codes, _converted(adapter, q.codes, dtype, call), q.dtype)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks, _core
-from .._scheme import Scheme
-from .adapters import NUMBER_TYPES, Random, Scales, Tensor
+from .adapters import NUMBER_TYPES, Adapter, Call, Cast, Tensor
 from .arrays import check_readable, is_tensor
 from .direct import Direct, Order
 from .layout import Layout, dense_order
@@ -46,19 +45,24 @@ def real_array(name: str, value: object, dtype: str) -> np.ndarray:
         return array.astype(dtype)
 
 
-def _check_writable(out: Tensor) -> None:
-    if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
+def _writable(out: Tensor) -> Tensor:
+    if not (isinstance(out, np.ndarray) and out.flags.writeable):
         raise ValueError("out must be a writable array, got a read-only one")
+    return out
 
 
-class _NumPy(Direct):
+class _NumPy(Direct, Adapter):
     dtype_name = staticmethod(_name)
 
+    def takes(self, x: Tensor, call: Call) -> bool:
+        is_plain = _PLAIN_SCALES.issuperset(map(type, call.given))
+        return is_plain and _core.scales_fit(x.shape, call.scheme._native, call.given)
+
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
-        return real_array(name, value, dtype)
+        return self.dense(real_array(name, value, dtype))
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return np.broadcast_to(tensor.reshape(()), shape)
+        return np.full(shape, tensor.reshape(()))
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
         if seed is None:
@@ -66,75 +70,38 @@ class _NumPy(Direct):
             seed = np.random.randint(2**63, dtype=np.int64)  # noqa: NPY002
         return int(seed.item()) % 2**64, None
 
-    def on_host(self, tensor: Tensor) -> bool:
-        return True
-
     def layout(self, tensor: Tensor) -> Layout:
         array = np.asarray(tensor)
         return Layout(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
-    def dense_order(self, tensor: Tensor) -> Order | None:
+    def dense_order(self, tensor: Tensor) -> Order:
         return dense_order(tensor.shape, tensor.strides, tensor.itemsize)
 
     def is_dense(self, tensor: Tensor) -> bool:
         flags = tensor.flags
-        usable = flags.c_contiguous and flags.aligned and tensor.dtype.isnative
-        return usable and isinstance(tensor, np.ndarray)
+        return flags.c_contiguous and flags.aligned and tensor.dtype.isnative  # type: ignore[no-any-return]
 
-    def permute(self, tensor: Tensor, order: Order) -> Tensor:
+    def permute(self, tensor: Tensor, order: tuple[int, ...]) -> Tensor:
         return tensor.transpose(order)
 
     def empty(self, shape: tuple[int, ...], dtype: Any, like: Tensor) -> Tensor:
         return np.empty(shape, dtype)
 
     def empty_like(self, tensor: Tensor) -> Tensor:
-        return np.empty(tensor.shape, tensor.dtype.newbyteorder("="))
+        dtype = tensor.dtype
+        return _empty(tensor.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
 
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         target[...] = source
         return target
 
-    def lend(self, tensor: Tensor) -> Any:
-        # Neither DLPack nor the buffer protocol takes ml_dtypes' bfloat16.
-        return tensor.view(np.uint16) if _name(tensor.dtype) == "bfloat16" else tensor
+    def cast(self, x: Tensor, cast: Cast, out: Tensor) -> Tensor:
+        return self.run_cast(x, cast, out if out is None else _writable(out))
 
-    def cast(
-        self,
-        x: Tensor,
-        format: _core.Format,
-        rounding: str,
-        saturate: bool,
-        random: Random,
-        out: Tensor,
-    ) -> Tensor:
-        target = _empty(x.shape, x.dtype) if out is None else out
-        if _core.try_cast_array(x, format, rounding, saturate, random, target):
-            return target
-        _check_writable(out)
-        return self.run_cast(x, format, rounding, saturate, random, out)
+    def fake_quantize(self, x: Tensor, call: Call, out: Tensor) -> Tensor:
+        return self.run_fake_quantize(x, call, out if out is None else _writable(out))
 
-    def try_fake_quantize(
-        self,
-        x: Tensor,
-        scheme: Scheme,
-        values: tuple[Any, ...],
-        random: Random,
-        clipped: bool,
-        out: Tensor,
-    ) -> Tensor:
-        if not _PLAIN_SCALES.issuperset(map(type, values)):
-            return None
-        target = _empty(x.shape, x.dtype) if out is None else out
-        done = _core.try_fake_quantize_array(x, scheme._native, values, random, target)
-        return target if done else None
-
-    def fake_quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
-    ) -> Tensor:
-        _check_writable(out)
-        return self.run_fake_quantize(x, scheme, given, random, out)
-
-    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
+    def quantize_gradient(self, x: Tensor, call: Call) -> Tensor:
         return np.array(x)
 
 

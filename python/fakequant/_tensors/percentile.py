@@ -29,5 +29,5 @@ def from_memory(x: Any, percentile: float, axis: int | None) -> Any:
     adapter = adapter_for("x", x)
     dtype = scale_dtype(adapter.dtype_name(x.dtype))
     out = loan.zeros(tuple(Scheme("int8", axis=axis)._native.scale_shape(x.shape)), dtype)
-    _core.abs_percentile(loan.values, loan.axis, percentile, loan.lend(out), loan.queue)
+    _core.abs_percentile(loan.values, loan.axis, percentile, out, loan.queue)
     return adapter.as_scales("out", out, dtype, x)

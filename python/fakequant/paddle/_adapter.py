@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
+import sys
 from typing import Any
 
-import paddle
-from paddle.base import core
-from paddle.base.framework import in_dygraph_mode
-from paddle.jit.marker import force_dynamic, not_to_static
+import numpy as np
 
-from .. import _core
-from .._scheme import Scheme
+import paddle
+
+from .. import _checks
+from .._formats import native_format
 from .._tensors import functional, layout
-from .._tensors.adapters import Random, Scales, Tensor, used_shapes
+from .._tensors.adapters import NUMBER_TYPES, Adapter, Call, Cast, Scales, Tensor, used_scales
+from .._tensors.arrays import check_readable, local
 from .._tensors.numpy_adapter import real_array
-from . import _plugin
+from . import _compat, _plugin
 from ._plugin import (
     TENSOR_TYPES,
     check_tensor,
@@ -25,17 +25,8 @@ from ._plugin import (
     dtype_name,
     keeping_dtypes,
     needs_grad,
-    record_identity_gradient,
     run,
 )
-
-
-def _filled(value: float, dtype: Any, like: Tensor) -> Tensor:
-    """Made on the device, since a copy from the host would wait for a GPU."""
-    if paddle.in_dynamic_mode() and (place := like.place).is_cpu_place():
-        # In a quarter of the time of paddle.full.
-        return core.eager.ops.full([], value, getattr(paddle, dtype), place)
-    return paddle.full([], value, dtype)
 
 
 def draw_seed() -> Tensor:
@@ -49,8 +40,9 @@ _DRAWS = "seed={};offset={};random_bits={}"
 
 # Writing these takes longer than a small kernel.
 @functools.lru_cache(maxsize=256)
-def _cast_options(format: _core.Format, rounding: str, saturate: bool, *draws: int) -> str:
-    return f"format={format.name};rounding={rounding};saturate={saturate};{_DRAWS.format(*draws)}"
+def _cast_options(format: str, rounding: str, saturate: bool, *draws: int) -> str:
+    name = native_format(format).name
+    return f"format={name};rounding={rounding};saturate={saturate};{_DRAWS.format(*draws)}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,8 +50,9 @@ def _scheme_options(scheme: str, *draws: int) -> str:
     return f"scheme={scheme};{_DRAWS.format(*draws)}"
 
 
-def _options(scheme: Scheme, random: Random) -> str:
-    return _scheme_options(scheme._text, random.seed, random.offset, random.bits)
+def _options(call: Call) -> str:
+    seed, _, offset, bits = call.random
+    return _scheme_options(call.scheme._text, seed, offset, bits)
 
 
 def _layout_of(tensor: Tensor) -> layout.Layout:
@@ -68,21 +61,19 @@ def _layout_of(tensor: Tensor) -> layout.Layout:
     return layout.Layout(tensor.data_ptr(), tuple(tensor.shape), strides, size)
 
 
-def _run_into(name: str, options: str, x: Tensor, out: Tensor, **inputs: Tensor) -> Tensor:
-    check_tensor("x", x)
-    check_tensor("out", out)
-    if any(map(needs_grad, (x, out, *inputs.values()))):
+def _run_into(name: str, options: str, x: Tensor, out: Tensor, *inputs: Tensor) -> Tensor:
+    if any(map(needs_grad, (x, out, *inputs))):
         raise ValueError("out cannot take part in autograd; leave it out, or use paddle.no_grad()")
     if not paddle.in_dynamic_mode():
-        return paddle.assign(run(name, options, False, x=x, **inputs)[0], out)
+        return paddle.assign(run(name, options, x, *inputs)[0], out)
     if out.size == 0:
-        run(name, options, False, x=x, **inputs)
+        run(name, options, x, *inputs)
         return out
     layout.check_out(_layout_of(x), _layout_of(out))
     if out.is_contiguous():
-        run(name + "_into", options, False, x=x, out=out, **inputs)
+        run(name + "_into", options, x, out, *inputs)
     else:
-        out[...] = run(name, options, False, x=x, **inputs)[0]
+        out[...] = run(name, options, x, *inputs)[0]
     return out
 
 
@@ -92,45 +83,59 @@ def _snapshot(given: Scales) -> Scales:
         return Scales._make(None if each is None else each.clone() for each in given)
 
 
-def _is_complete(scheme: Scheme, given: Scales) -> bool:
+def _is_complete(symmetric: bool, given: Scales) -> bool:
     """Whether a learned operator has an input for each. If not, the plain one names the fault."""
-    if scheme.symmetric:
+    if symmetric:
         return given.zero_point is None and (given.scale is None) != (given.range is None)
     both = given.scale is not None and given.zero_point is not None
     return both and given.range is None and given.tensor_scale is None
 
 
-def _run_learned(
-    options: str, x: Tensor, scheme: Scheme, given: Scales, seed: Tensor, clipped: bool
-) -> Tensor:
-    options += f";estimator={'clipped' if clipped else 'identity'}"
+def _run_learned(x: Tensor, call: Call) -> Tensor:
+    options = f"{_options(call)};estimator={'clipped' if call.clipped else 'identity'}"
+    *learned, tensor_scale = _snapshot(call.given)
+    seed = call.random.seed_tensor
     # A graph cannot give a 0-D input of a custom operator its gradient.
     with keeping_dtypes():
         scale, range, zero_point = (
-            each if each is None or each.ndim else each.reshape([1]) for each in given[:3]
+            each if each is None or each.ndim else each.reshape([1]) for each in learned
         )
-    if scheme.symmetric:
+    if call.scheme.symmetric:
         options += f";by_range={scale is None}"
-        inputs = {"scale": range if scale is None else scale, "tensor_scale": given.tensor_scale}
-        return run("fake_quantize_learned", options, 2, x=x, **inputs, seed=seed)[0]
-    inputs = {"x": x, "scale": scale, "zero_point": zero_point, "seed": seed}
-    return run("fake_quantize_learned_asymmetric", options, 3, **inputs)[0]
+        step = range if scale is None else scale
+        return run("fake_quantize_learned", options, x, step, tensor_scale, seed)[0]
+    return run("fake_quantize_learned_asymmetric", options, x, scale, zero_point, seed)[0]
 
 
-class _Paddle:
-    is_traced = False
+class _Paddle(Adapter):
     dtype_name = staticmethod(dtype_name)
+    check = staticmethod(check_tensor)
+    own_part = staticmethod(_compat.own_part)
 
-    def takes_numbers(self, x: Tensor) -> bool:
-        return False
+    def lend(self, x: Tensor, axis: Any) -> tuple[Any, Any, None]:
+        """Paddle lends no stream or allocator to Python, so its GPU tensors come to the host."""
+        if not isinstance(x, paddle.Tensor):
+            raise _checks.wrong_type("x", "a tensor that holds data, outside a static graph", x)
+        if 0 in x.shape:
+            return np.empty(x.shape, np.float64 if x.dtype == paddle.float64 else "f4"), axis, None
+        check_readable("x", x)
+        return local(x).detach().cpu().contiguous(), axis, None
+
+    def takes(self, x: Tensor, call: Call) -> bool:
+        # Only the direct call does, and that has no gradient but a copy.
+        if not _compat.in_dygraph_mode() or (call.clipped and needs_grad(x)):
+            return False
+        for each in call.given:
+            if each is not None and not getattr(each, "stop_gradient", True):
+                return False
+        return bool(compiled.scales_fit(_options(call), x, *call.given))
 
     def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
         """The operators fetch it to x's device themselves, which keeps its gradient."""
-        check_tensor("x", like)
         if not isinstance(value, TENSOR_TYPES):
             values = real_array(name, value, dtype)
             if values.ndim == 0:
-                return _filled(values.item(), dtype, like)
+                return _compat.filled(values.item(), dtype, like)
             return paddle.to_tensor(values)
         check_tensor(name, value)
         given = dtype_name(value.dtype)
@@ -151,81 +156,45 @@ class _Paddle:
         # A copy, as the caller may advance the seed in place before the backward pass.
         return 0, seed.astype("int64").clone()
 
-    def cast(
-        self,
-        x: Tensor,
-        format: _core.Format,
-        rounding: str,
-        saturate: bool,
-        random: Random,
-        out: Tensor,
-    ) -> Tensor:
-        options = _cast_options(format, rounding, saturate, random.seed, random.offset, random.bits)
+    def cast(self, x: Tensor, cast: Cast, out: Tensor) -> Tensor:
+        seed, seed_tensor, offset, bits = cast.random
+        options = _cast_options(*cast[:3], seed, offset, bits)
         if out is not None:
-            return _run_into("cast", options, x, out, seed=random.seed_tensor)
-        return run("cast", options, True, x=x, seed=random.seed_tensor)[0]
+            return _run_into("cast", options, x, out, seed_tensor)
+        return run("cast", options, x, seed_tensor)[0]
 
-    def try_fake_quantize(
-        self,
-        x: Tensor,
-        scheme: Scheme,
-        values: tuple[Any, ...],
-        random: Random,
-        clipped: bool,
-        out: Tensor,
-    ) -> Tensor:
-        if out is not None or not isinstance(x, paddle.Tensor) or not in_dygraph_mode():
-            return None
-        for value in values:
-            if value is not None and isinstance(value, paddle.Tensor) and not value.stop_gradient:
-                return None
-        records = needs_grad(x)
-        if records and clipped:
-            return None
-        options = _options(scheme, random)
-        result = compiled.try_fake_quantize(options, x, *values, random.seed_tensor)
-        return record_identity_gradient(x, result) if records and result is not None else result
-
-    def fake_quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool, out: Tensor
-    ) -> Tensor:
-        if needs_grad(given.tensor_scale):
+    def fake_quantize(self, x: Tensor, call: Call, out: Tensor) -> Tensor:
+        scheme, given, (_, seed, _, _), clipped = call
+        learns = not NUMBER_TYPES.issuperset(map(type, given)) and any(map(needs_grad, given))
+        if learns and needs_grad(given.tensor_scale):
             raise ValueError("tensor_scale requires a gradient, but it is a constant; detach it")
-        options, seed = _options(scheme, random), random.seed_tensor
         if out is not None:
-            return _run_into("fake_quantize", options, x, out, **given._asdict(), seed=seed)
-        if any(map(needs_grad, given)) and _is_complete(scheme, given):
-            return _run_learned(options, x, scheme, _snapshot(given), seed, clipped)
+            return _run_into("fake_quantize", _options(call), x, out, *given, seed)
+        if learns and _is_complete(scheme.symmetric, given):
+            return _run_learned(x, call)
         if clipped and needs_grad(x):
             given = _snapshot(given)
         name = "fake_quantize_clipped" if clipped else "fake_quantize"
-        return run(name, options, True, x=x, **given._asdict(), seed=seed)[0]
+        return run(name, _options(call), x, *given, seed)[0]
 
-    def quantize_gradient(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        for name, tensor in given._asdict().items():
+    def quantize_gradient(self, x: Tensor, call: Call) -> Tensor:
+        for name, tensor in call.given._asdict().items():
             if needs_grad(tensor):
                 raise ValueError(f"{name} requires a gradient, but it is a constant; detach it")
-        options = _options(scheme, random)
-        inputs = _snapshot(given)._asdict()
-        return run("quantize_backward", options, True, x=x, **inputs, seed=random.seed_tensor)[0]
+        inputs = *_snapshot(call.given), call.random.seed_tensor
+        return run("quantize_backward", _options(call), x, *inputs)[0]
 
-    def quantize(
-        self, x: Tensor, scheme: Scheme, given: Scales, random: Random
-    ) -> tuple[Tensor, Scales]:
-        options = _options(scheme, random)
-        codes, scale, zero_point, tensor_scale = run(
-            "quantize", options, False, x=x, **given._asdict(), seed=random.seed_tensor
-        )
-        if not scheme.symmetric:
+    def quantize(self, x: Tensor, call: Call) -> tuple[Tensor, Scales]:
+        inputs = *call.given, call.random.seed_tensor
+        codes, scale, zero_point, tensor_scale = run("quantize", _options(call), x, *inputs)
+        if not call.scheme.symmetric:
             zero_point = zero_point.astype("int32")
-        # Only which of the shapes exist matters here, so any lengths will do.
-        shapes = used_shapes(scheme, (1,) * x.ndim, given)
-        outputs = zip(shapes, (scale, scale, zero_point, tensor_scale), strict=True)
+        outputs = zip(used_scales(call), (scale, scale, zero_point, tensor_scale), strict=True)
         return codes, Scales._make(None if shape is None else each for shape, each in outputs)
 
-    def dequantize(self, codes: Tensor, scheme: Scheme, scales: Scales, dtype: Any) -> Tensor:
-        options = f"scheme={scheme};dtype={dtype_name(dtype)}"
-        return run("dequantize", options, False, codes=codes, **scales._asdict())[0]
+    def dequantize(self, codes: Tensor, call: Call, dtype: Any) -> Tensor:
+        options = f"scheme={call.scheme};dtype={dtype_name(dtype)}"
+        return run("dequantize", options, codes, *call.given)[0]
 
 
 def _hide_from_tracers() -> None:
@@ -236,10 +205,10 @@ def _hide_from_tracers() -> None:
     """
     for function in (*vars(functional).values(), *vars(_Paddle).values()):
         if inspect.isfunction(function) and function.__module__.startswith("fakequant."):
-            force_dynamic(not_to_static(function))
-    # Or the bytecode tracer would start again in each frame that the eager call enters.
-    private_modules = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_")
-    core.eval_frame_skip_file_prefix((private_modules, __file__, _plugin.__file__))
+            _compat.force_dynamic(_compat.not_to_static(function))
+    # Or the bytecode tracer would start again in each function that the eager call enters.
+    shared = [name for name in sys.modules if name.startswith("fakequant._")]
+    _compat.skip_modules([*shared, __name__, _plugin.__name__, _compat.__name__])
 
 
 _hide_from_tracers()

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
-from paddle.base.framework import in_dygraph_mode
 
 from ._adapter import draw_seed
+from ._compat import at_start_of_graph, in_dygraph_mode
 from ._plugin import run
 
 
 def _unless_saved() -> Tensor:
     """A zero in the graph that is being built, which becomes empty when that graph is saved."""
-    point = core.pir.get_current_insertion_point()
     # Saving turns `is_test` on only in the outermost block, and not under an `if` or a loop.
-    core.pir.set_insertion_point(paddle.static.default_main_program().global_block().ops[0])
-    try:
-        return run("unless_saved", "", False, x=paddle.zeros([1], "int64"))[0]
-    finally:
-        core.pir.set_insertion_point(point)
+    with at_start_of_graph():
+        return run("unless_saved", "", paddle.zeros([1], "int64"))[0]
 
 
 def observe(
@@ -27,12 +22,12 @@ def observe(
 ) -> tuple[Tensor, Tensor]:
     options = f"scheme={scheme};observer={observer};mode={mode}"
     flag = None if mode == "evaluate" or in_dygraph_mode() else _unless_saved()
-    first, zero_point = run("track", options, False, x=x, **state, unless_saved=flag)[:2]
+    first, zero_point = run("track", options, x, *state.values(), flag)[:2]
     return first, zero_point
 
 
 def fold(extremes: Tensor, observer: str, state: dict[str, Tensor]) -> None:
-    run("fold", f"observer={observer}", False, extremes=extremes, **state)
+    run("fold", f"observer={observer}", extremes, *state.values())
 
 
 def training_seed() -> Tensor | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
@@ -11,15 +10,14 @@ from types import ModuleType
 from typing import Any
 
 import paddle
-from paddle.base import core
-from paddle.base.framework import in_dygraph_mode, in_pir_mode
-from paddle.jit.marker import unified
-from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
+from paddle import Tensor
 
 from .. import _core
+from . import _compat
+from ._compat import Value, in_dygraph_mode, unified
 
 # What a tensor is in eager mode, and while a static graph is built.
-TENSOR_TYPES = (paddle.Tensor, core.pir.Value)
+TENSOR_TYPES = (paddle.Tensor, Value)
 
 _REBUILD = (
     "With this Paddle installed, run `pip install --no-build-isolation --force-reinstall "
@@ -58,79 +56,55 @@ def load(folder: Path) -> ModuleType:
             f"fakequant's plugin was built for Paddle {built_for}, but this is Paddle {running}. "
             + _REBUILD
         )
-    load_op_meta_info_and_register_op(str(library))
+    _compat.register_operators(str(library))
     loader = ExtensionFileLoader("_eager", str(library))
     return loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
 
 
-def needs_grad(tensor: paddle.Tensor | None) -> bool:
-    return tensor is not None and not tensor.stop_gradient and paddle.is_grad_enabled()
+def needs_grad(value: object) -> bool:
+    return not getattr(value, "stop_gradient", True) and paddle.is_grad_enabled()
 
 
 def keeping_dtypes() -> AbstractContextManager[Any]:
     """Under O2 without `use_promote`, AMP halves the inputs even of a copy or a reshape."""
-    amp = core._get_amp_attrs()  # type: ignore[attr-defined]
-    if amp._use_promote or amp._amp_level != core.AmpLevel.O2:
-        return nullcontext()
-    return paddle.amp.auto_cast(enable=False)
+    return paddle.amp.auto_cast(enable=False) if _compat.amp_casts_all() else nullcontext()
 
 
 def check_tensor(name: str, value: object) -> None:
     """Refuses what Paddle would crash on: no tensor, or a sparse, distributed or freed one."""
     if isinstance(value, paddle.Tensor):
         compiled.check_readable(name, value)
-    elif not isinstance(value, core.pir.Value):
+    elif not isinstance(value, Value):
         raise TypeError(f"{name} must be a Paddle tensor, got {type(value).__name__}")
     elif not value.is_dense_tensor_type() or value.is_dist():
         raise TypeError(f"{name} must be a dense tensor, got {value.type()}")
 
 
-@functools.cache
-def _identity_model() -> paddle.Tensor:
-    """An output of Paddle's own entry, whose node of autograd later calls copy."""
-    x = paddle.to_tensor([0.0], "float32", paddle.CPUPlace(), stop_gradient=False)
-    model: paddle.Tensor = core.pir.ops._run_custom_op("fakequant_cast", x, None, "format=int8")[0]
-    return model
-
-
-def record_identity_gradient(x: paddle.Tensor, out: paddle.Tensor) -> paddle.Tensor:
-    out.stop_gradient = False
-    compiled.record_identity_gradient(_identity_model(), x, out)
-    return out
-
-
 @unified
-def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[paddle.Tensor]:
-    """Call an operator with its inputs in their registered order.
-
-    `differentiable` counts the leading inputs that get a gradient, which only the first output can
-    give them. The first input is never optional.
-    """
-    outputs: list[paddle.Tensor]
-    values = tuple(inputs.values())
-    first = values[0]
-    for argument, value in inputs.items():
-        if (value is not None or first is None) and not isinstance(value, TENSOR_TYPES):
-            check_tensor(argument, value)
-    if in_dygraph_mode():
-        if not (differentiable and any(map(needs_grad, values[:differentiable]))):
-            return _execute(name, options, *values)
-        if _has_identity_gradient(name):
-            outputs = _execute(name, options, *values)
-            record_identity_gradient(first, outputs[0])
-            return outputs
-    elif not in_pir_mode():
+def run(name: str, options: str, *inputs: Any) -> list[Tensor]:
+    """Call an operator with its inputs in their registered order. The first is never optional."""
+    outputs: list[Tensor]
+    # The leading inputs that get a gradient, which only the first output can give them.
+    names, differentiable, is_identity, has_is_test = _describe(name)
+    x, is_eager = inputs[0], in_dygraph_mode()
+    if is_eager and (is_identity or not any(map(needs_grad, inputs[:differentiable]))):
+        outputs = compiled.execute(name, options, *inputs)
+        if is_identity and needs_grad(x):
+            # Paddle's own entry takes twenty times as long, and a PyLayer crashes in the second
+            # backward pass of a retained graph.
+            outputs[0] = _compat.whole_view(compiled.stand_in(x, outputs[0]))
+        return outputs
+    if not (is_eager or paddle.framework.in_pir_mode()):
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
-    elif differentiable and first.ndim == 0:
-        # A graph takes a 0-D gradient for an absent one.
-        inputs[next(iter(inputs))] = first.reshape([1])
-        out, *others = run(name, options, differentiable, **inputs)
-        return [out.reshape([]), *others]
-    for argument, value in inputs.items():
-        if value is not None:
+    for index, (argument, value) in enumerate(zip(names.split(), inputs, strict=True)):
+        if value is not None or index == 0:
             check_tensor(argument, value)
-    attributes = (options, False) if _has_is_test(name) else (options,)
-    outputs = core.pir.ops._run_custom_op("fakequant_" + name, *values, *attributes)
+    if not is_eager and differentiable and x.ndim == 0:
+        # A graph takes a 0-D gradient for an absent one.
+        out, *others = run(name, options, x.reshape([1]), *inputs[1:])
+        return [out.reshape([]), *others]
+    attributes = (options, False) if has_is_test else (options,)
+    outputs = _compat.run_operator("fakequant_" + name, *inputs, *attributes)
     # Paddle would mark them all as needing a gradient.
     for output in outputs[bool(differentiable) :]:
         output.stop_gradient = True
@@ -139,7 +113,4 @@ def run(name: str, options: str, differentiable: int, /, **inputs: Any) -> list[
 
 # An editable install keeps compiled files apart from this one.
 compiled = load(Path(_core.__file__).parent / "paddle")
-# Runs an operator with no autograd.
-_execute: Callable[..., list[paddle.Tensor]] = compiled.execute
-_has_identity_gradient = functools.cache(compiled.has_identity_gradient)
-_has_is_test = functools.cache(compiled.has_is_test)
+_describe = functools.cache(compiled.describe)

@@ -15,12 +15,12 @@ from numbers import Integral
 from typing import Any
 
 from paddle import Tensor
-from paddle.jit.marker import unified
 
 from .. import _core
 from .._checks import wrong_type
 from .._formats import FormatLike, native_format
-from ._plugin import run
+from ._compat import unified
+from ._plugin import check_tensor, run
 
 __all__ = [
     "dequantize_linear",
@@ -105,7 +105,7 @@ def fake_quantize_abs_max(
 ) -> tuple[Tensor, Tensor]:
     """Return (levels, scale), with x's abs-max as the scale."""
     options = _options(format, bit_length=bit_length, round_type=round_type)
-    out, scale = run("fake_quantize_abs_max", options, False, x=x)
+    out, scale = run("fake_quantize_abs_max", options, x)
     return out, scale
 
 
@@ -115,7 +115,7 @@ def fake_quantize_dequantize_abs_max(
 ) -> tuple[Tensor, Tensor]:
     """Return (rounded values, scale), with x's abs-max as the scale."""
     options = _options(format, bit_length=bit_length, round_type=round_type)
-    out, scale = run("fake_quantize_dequantize_abs_max", options, True, x=x)
+    out, scale = run("fake_quantize_dequantize_abs_max", options, x)
     return out, scale
 
 
@@ -133,7 +133,7 @@ def fake_channel_wise_quantize_abs_max(
     options = _options(
         format, bit_length=bit_length, round_type=round_type, quant_axis=quant_axis, is_test=is_test
     )
-    out, scale = run("fake_channel_wise_quantize_abs_max", options, False, x=x)
+    out, scale = run("fake_channel_wise_quantize_abs_max", options, x)
     return out, scale
 
 
@@ -148,7 +148,7 @@ def fake_channel_wise_quantize_dequantize_abs_max(
 ) -> tuple[Tensor, Tensor]:
     """Return (rounded values, scales), with each channel's abs-max as its scale."""
     options = _options(format, bit_length=bit_length, round_type=round_type, quant_axis=quant_axis)
-    out, scale = run("fake_channel_wise_quantize_dequantize_abs_max", options, True, x=x)
+    out, scale = run("fake_channel_wise_quantize_dequantize_abs_max", options, x)
     return out, scale
 
 
@@ -166,20 +166,15 @@ def fake_quantize_moving_average_abs_max(
     format: FormatLike | None = None,
 ) -> _WithState:
     """Return (levels, scale, state, accum), with the average that includes x as the scale."""
+    options = _options(
+        format,
+        bit_length=bit_length,
+        round_type=round_type,
+        moving_rate=moving_rate,
+        is_test=is_test,
+    )
     out, scale, state, accum = run(
-        "fake_quantize_moving_average_abs_max",
-        _options(
-            format,
-            bit_length=bit_length,
-            round_type=round_type,
-            moving_rate=moving_rate,
-            is_test=is_test,
-        ),
-        False,
-        x=x,
-        in_scale=in_scale,
-        in_accum=in_accum,
-        in_state=in_state,
+        "fake_quantize_moving_average_abs_max", options, x, in_scale, in_accum, in_state
     )
     return (out, in_scale, in_state, in_accum) if is_test else (out, scale, state, accum)
 
@@ -198,20 +193,15 @@ def fake_quantize_dequantize_moving_average_abs_max(
     format: FormatLike | None = None,
 ) -> _WithState:
     """Return (rounded values, scale, state, accum), with the average that includes x."""
+    options = _options(
+        format,
+        bit_length=bit_length,
+        round_type=round_type,
+        moving_rate=moving_rate,
+        is_test=is_test,
+    )
     out, scale, state, accum = run(
-        "fake_quantize_dequantize_moving_average_abs_max",
-        _options(
-            format,
-            bit_length=bit_length,
-            round_type=round_type,
-            moving_rate=moving_rate,
-            is_test=is_test,
-        ),
-        True,
-        x=x,
-        in_scale=in_scale,
-        in_accum=in_accum,
-        in_state=in_state,
+        "fake_quantize_dequantize_moving_average_abs_max", options, x, in_scale, in_accum, in_state
     )
     return (out, in_scale, in_state, in_accum) if is_test else (out, scale, state, accum)
 
@@ -234,21 +224,14 @@ def fake_quantize_range_abs_max(
     Pass the window back as `in_scales` on the next call. Without it the window is zeros, so it is
     required once `iter` reaches `window_size`.
     """
-    out, scale, window = run(
-        "fake_quantize_range_abs_max",
-        _options(
-            format,
-            bit_length=bit_length,
-            round_type=round_type,
-            window_size=window_size,
-            is_test=is_test,
-        ),
-        False,
-        x=x,
-        in_scale=in_scale,
-        iter=iter,
-        in_scales=in_scales,
+    options = _options(
+        format,
+        bit_length=bit_length,
+        round_type=round_type,
+        window_size=window_size,
+        is_test=is_test,
     )
+    out, scale, window = run("fake_quantize_range_abs_max", options, x, in_scale, iter, in_scales)
     return (out, in_scale, in_scales) if is_test else (out, scale, window)
 
 
@@ -261,14 +244,8 @@ def moving_average_abs_max_scale(
     is_test: bool = False,
 ) -> _WithState:
     """Return (a copy of x, scale, state, accum). Under `is_test` the scale is None."""
-    out, scale, state, accum = run(
-        "moving_average_abs_max_scale",
-        _options(moving_rate=moving_rate, is_test=is_test),
-        True,
-        x=x,
-        in_accum=in_accum,
-        in_state=in_state,
-    )
+    options = _options(moving_rate=moving_rate, is_test=is_test)
+    out, scale, state, accum = run("moving_average_abs_max_scale", options, x, in_accum, in_state)
     return (out, None, in_state, in_accum) if is_test else (out, scale, state, accum)
 
 
@@ -276,7 +253,7 @@ def moving_average_abs_max_scale(
 def fake_dequantize_max_abs(x: Tensor, scale: Tensor, max_range: float) -> Tensor:
     """Return (x * scale) / max_range."""
     options = _options(max_range=max_range)
-    return run("fake_dequantize_max_abs", options, False, x=x, scale=scale)[0]
+    return run("fake_dequantize_max_abs", options, x, scale)[0]
 
 
 @unified
@@ -303,8 +280,10 @@ def fake_channel_wise_dequantize_max_abs(
         _check_format(native_format(format), {"quant_bits": quant_bits[0]})
     options = _options(format, quant_axis=quant_axis, x_num_col_dims=x_num_col_dims)
     options += "quant_bits=" + ",".join([_text("quant_bits", bits) for bits in quant_bits])
-    named = {"scales[0]": scales[0], "scales[1]": scales[1] if len(scales) == 2 else None}
-    return run("fake_channel_wise_dequantize_max_abs", options, False, x=x, **named)[0]
+    for index, scale in enumerate(scales):
+        if scale is not None:
+            check_tensor(f"scales[{index}]", scale)
+    return run("fake_channel_wise_dequantize_max_abs", options, x, *[*scales, None][:2])[0]
 
 
 @unified
@@ -331,16 +310,9 @@ def quantize_linear(
     `is_test`, the scale is a moving average for the tensor, or x's own abs-max for each channel.
     """
     flags = {"round_type": round_type, "is_test": is_test, "only_observer": only_observer}
-    y, state, accum, out_scale = run(
-        "quantize_linear_v2",
-        _linear(format, quant_axis, bit_length, qmin, qmax, **flags),
-        False,
-        x=x,
-        scale=scale,
-        in_accum=in_accum,
-        in_state=in_state,
-        zero_point=zero_point,
-    )
+    options = _linear(format, quant_axis, bit_length, qmin, qmax, **flags)
+    inputs = x, scale, in_accum, in_state, zero_point
+    y, state, accum, out_scale = run("quantize_linear_v2", options, *inputs)
     if is_test:
         return y, in_state, in_accum, scale
     if _is_per_tensor(quant_axis):
@@ -371,5 +343,5 @@ def dequantize_linear(
     """
     flags = {"round_type": round_type, "is_test": is_test, "only_observer": only_observer}
     options = _linear(format, quant_axis, bit_length, qmin, qmax, **flags)
-    (y,) = run("dequantize_linear_v2", options, False, x=x, scale=scale, zero_point=zero_point)
+    (y,) = run("dequantize_linear_v2", options, x, scale, zero_point)
     return y, in_state, in_accum, scale

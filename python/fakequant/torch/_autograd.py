@@ -2,64 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, TypeAlias
+
+from torch.autograd import forward_ad
 
 import torch
-from torch._C._functorch import is_gradtrackingtensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .._scheme import Scheme
-from .._tensors.adapters import Numbers, Random, Scales, Tensor
-from ._memory import is_transformed
+from .._tensors.adapters import NUMBER_TYPES, Call, Scales, Tensor
+from ._compat import (
+    has_dual_level,
+    is_gradtrackingtensor,
+    is_transformed,
+    is_view,
+    tree_flatten,
+    tree_unflatten,
+)
 
-
-class Kernels(Protocol):
-    """What runs a kernel: on a tensor's memory, as `Direct` does, or as an operator in a graph."""
-
-    def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
-        """The kernels that can take this derivative, and the scales as those take them."""
-
-    def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        """The forward pass of `quantize_gradient`."""
-
-    def run_fake_quantize(
-        self,
-        x: Tensor,
-        scheme: Scheme,
-        given: Scales,
-        random: Random,
-        out: None,
-        keep_non_finite: bool = False,
-    ) -> Tensor: ...
-
-    def run_clipped_gradient(
-        self, x: Tensor, out_grad: Tensor, scheme: Scheme, given: Scales, random: Random
-    ) -> Tensor: ...
-
-    def run_learned_gradient(
-        self,
-        x: Tensor,
-        out_grad: Tensor,
-        scheme: Scheme,
-        given: Scales,
-        random: Random,
-        clipped: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
-
-
-class _Call(NamedTuple):
-    """One argument for all that has no derivative, as autograd spends time on each."""
-
-    kernels: Kernels
-    scheme: Scheme
-    given: Scales
-    random: Random
-
-
-def _quantize(x: Tensor, call: _Call, keep_non_finite: bool = False) -> Tensor:
-    kernels, scheme, given, random = call
-    return kernels.run_fake_quantize(x, scheme, given, random, None, keep_non_finite)
+# What runs a kernel: the eager adapter on a tensor's memory, or `_library.Kernels` in a graph.
+Kernels: TypeAlias = Any
 
 
 def _has_tangent(tensor: Tensor) -> bool:
@@ -77,13 +37,13 @@ def _is_differentiated(tensor: Tensor) -> bool:
 
 
 def needs_grad(tensor: Tensor) -> bool:
-    if tensor is None:
+    if tensor is None or type(tensor) in (int, float):
         return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     if is_transformed():
         return _is_differentiated(tensor)
-    return forward_ad._current_level >= 0 and _has_tangent(tensor)
+    return has_dual_level() and _has_tangent(tensor)
 
 
 class _Function(torch.autograd.Function):
@@ -126,37 +86,37 @@ def _apply(function: type[_Function], *arguments: Any) -> Tensor:
 
 def _own(result: Tensor) -> Tensor:
     """Autograd forbids writing in place to a view that a Function returns."""
-    return result.detach() if result._is_view() else result
+    return result.detach() if is_view(result) else result
 
 
-def _save(ctx: Any, call: _Call, x: Tensor) -> None:
+def _save(ctx: Any, kernels: Kernels, call: Call, x: Tensor) -> None:
     if ctx is None:
         return
-    kernels, scheme, given, random = call
-    if type(given) is Numbers:
-        ctx.rest, saved = call, [x]
-    else:
-        seed = random.seed_tensor
-        ctx.rest = kernels, scheme, None, random
+    given: Any
+    scheme, given, random, clipped = call
+    saved = [x, random.seed_tensor]
+    if not NUMBER_TYPES.issuperset(map(type, given)):
         # An observer may move its scale in place before the backward pass.
-        saved = [x, *[None if each is None else each.clone() for each in given], seed]
+        saved += [None if type(each) in NUMBER_TYPES else each.clone() for each in given]
+        given = [each if type(each) in NUMBER_TYPES else None for each in given]
+    ctx.rest = kernels, scheme, given, random, clipped
     ctx.save_for_backward(*saved)
-    if forward_ad._current_level >= 0:
+    if has_dual_level():
         ctx.save_for_forward(*saved)
 
 
-def _restore(ctx: Any, derivative: Tensor) -> tuple[_Call, Tensor, Tensor]:
-    kernels, scheme, given, random = ctx.rest
-    x, *tensors = ctx.saved_tensors
-    if given is None:
-        given = Scales(*tensors[:4])
-        if tensors[4] is not None:
-            random = random._replace(seed_tensor=tensors[4])
+def _restore(ctx: Any, derivative: Tensor) -> tuple[Kernels, Call, Tensor, Tensor]:
+    kernels, scheme, given, random, clipped = ctx.rest
+    x, seed, *copies = ctx.saved_tensors
+    if copies:
+        given = Scales(*[a if b is None else b for a, b in zip(given, copies, strict=True)])
+    if seed is not None:
+        random = random._replace(seed_tensor=seed)
     if derivative.layout is not torch.strided:
         # As from an embedding with sparse=True.
         derivative = derivative.to_dense()
     kernels, given = kernels.for_backward(x, derivative, given)
-    return _Call(kernels, scheme, given, random), x, derivative
+    return kernels, Call(scheme, given, random, clipped), x, derivative
 
 
 class _Identity(_Function):
@@ -180,12 +140,11 @@ def straight_through(x: Tensor, function: Callable[..., Tensor], *rest: Any) -> 
     return _apply(_Identity, x, function, *rest) if needs_grad(x) else function(x, *rest)
 
 
-def _mask(call: _Call, x: Tensor, derivative: Tensor) -> Tensor:
+def _mask(kernels: Kernels, call: Call, x: Tensor, derivative: Tensor) -> Tensor:
     """Zeroes a derivative where x was clamped."""
     if needs_grad(derivative):
-        return _apply(_Clipped, derivative, call, x.detach())
-    kernels, scheme, given, random = call
-    return kernels.run_clipped_gradient(x, derivative, scheme, given, random)
+        return _apply(_Clipped, derivative, kernels, call, x.detach())
+    return kernels.run_clipped_gradient(x, derivative, call)
 
 
 class _Clipped(_Function):
@@ -196,36 +155,23 @@ class _Clipped(_Function):
 
     @staticmethod
     def keep(ctx: Any, *arguments: Any) -> None:
-        value, call, x = arguments
-        _save(ctx, call, value if x is None else x)
+        value, kernels, call, x = arguments
+        _save(ctx, kernels, call, value if x is None else x)
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, call: _Call, x: Tensor) -> Tensor:
-        _Clipped.keep(ctx, value, call, x)
-        return _own(_quantize(value, call) if x is None else _mask(call, x, value))
+    def forward(ctx: Any, value: Tensor, kernels: Kernels, call: Call, x: Tensor) -> Tensor:
+        _save(ctx, kernels, call, value if x is None else x)
+        if x is None:
+            return _own(kernels.run_fake_quantize(value, call))
+        return _own(_mask(kernels, call, x, value))
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None, None]:
-        return _mask(*_restore(ctx, out_grad)), None, None
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
+        return _mask(*_restore(ctx, out_grad)), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Tensor) -> Tensor:
         return _mask(*_restore(ctx, tangent))
-
-
-class _AlreadyClipped(_Clipped):
-    """For a result that a kernel has filled. It is in a tuple, or autograd would make it a view."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call, results: tuple[Tensor]) -> Tensor:  # type: ignore[override]
-        _save(ctx, call, x)
-        return results[0]
-
-
-def record_clipped(
-    kernels: Kernels, x: Tensor, scheme: Scheme, given: Scales, random: Random, result: Tensor
-) -> Tensor:
-    return _AlreadyClipped.apply(x, _Call(kernels, scheme, given, random), (result,))
 
 
 class _Last(_Function):
@@ -245,30 +191,27 @@ class _Learned(_Function):
 
     @staticmethod
     def keep(ctx: Any, *arguments: Any) -> None:
-        x, _, _, call, ctx.clipped = arguments
-        _save(ctx, call, x)
+        x, _, _, kernels, call = arguments
+        _save(ctx, kernels, call, x)
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, step: Tensor, zero_point: Tensor, call: _Call, clipped: bool
+        ctx: Any, x: Tensor, step: Tensor, zero_point: Tensor, kernels: Kernels, call: Call
     ) -> Tensor:
-        if ctx is not None:
-            _Learned.keep(ctx, x, step, zero_point, call, clipped)
-        return _own(_quantize(x, call))
+        _save(ctx, kernels, call, x)
+        return _own(kernels.run_fake_quantize(x, call))
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
-        call, x, out_grad = _restore(ctx, out_grad)
-        kernels, scheme, given, random = call
+        kernels, call, x, out_grad = _restore(ctx, out_grad)
         if not torch.is_grad_enabled():
-            grads = kernels.run_learned_gradient(x, out_grad, scheme, given, random, ctx.clipped)
-            return *grads, None, None
+            return *kernels.run_learned_gradient(x, out_grad, call), None, None
         with torch.no_grad():
-            _, *sums = kernels.run_learned_gradient(x, out_grad, scheme, given, random, False)
+            _, *sums = kernels.run_learned_gradient(x, out_grad, call._replace(clipped=False))
         if not is_transformed():
             sums = [None if each is None else each.requires_grad_() for each in sums]
         tied = (None if each is None else _apply(_Last, each, x, out_grad) for each in sums)
-        return _mask(call, x, out_grad) if ctx.clipped else out_grad, *tied, None, None
+        return _mask(kernels, call, x, out_grad) if call.clipped else out_grad, *tied, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> None:
@@ -280,18 +223,18 @@ class _Learned(_Function):
 class _QuantizeGradient(_Function):
     @staticmethod
     def keep(ctx: Any, *arguments: Any) -> None:
-        _save(ctx, arguments[1], None)
+        _save(ctx, arguments[1], arguments[2], None)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
-        _save(ctx, call, None)
+    def forward(ctx: Any, x: Tensor, kernels: Kernels, call: Call) -> Tensor:
+        _save(ctx, kernels, call, None)
         # Were memory shared, an in-place ReLU on the result would change x behind autograd's back.
-        return call.kernels.run_copy(x, *call[1:])
+        return kernels.run_copy(x, call)
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None]:
-        call, _, out_grad = _restore(ctx, out_grad)
-        return straight_through(out_grad, _quantize, call, True), None
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, None, None]:
+        kernels, call, _, out_grad = _restore(ctx, out_grad)
+        return straight_through(out_grad, kernels.run_fake_quantize, call, None, True), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
@@ -313,25 +256,20 @@ def check_gradient_scales(given: Scales) -> None:
             _check_constant(name, tensor, "quantize_gradient's scales are constants")
 
 
-def fake_quantize(
-    kernels: Kernels, x: Tensor, scheme: Scheme, given: Scales, random: Random, clipped: bool
-) -> Tensor:
-    if type(given) is not Numbers:
-        check_tensor_scale(given)
-        step = given.range if given.scale is None else given.scale
-        if needs_grad(step) or needs_grad(given.zero_point):
-            call = _Call(kernels, scheme, given, random)
-            return _apply(_Learned, x, step, given.zero_point, call, clipped)
-    if not needs_grad(x):
-        return kernels.run_fake_quantize(x, scheme, given, random, None)
-    call = _Call(kernels, scheme, given, random)
-    return _apply(_Clipped, x, call, None) if clipped else _apply(_Identity, x, _quantize, call)
+def fake_quantize(kernels: Kernels, x: Tensor, call: Call) -> Tensor:
+    if not NUMBER_TYPES.issuperset(map(type, call.given)):
+        check_tensor_scale(call.given)
+        scale, range, zero_point, _ = call.given
+        step = range if scale is None else scale
+        if needs_grad(step) or needs_grad(zero_point):
+            return _apply(_Learned, x, step, zero_point, kernels, call)
+    if call.clipped and needs_grad(x):
+        return _apply(_Clipped, x, kernels, call, None)
+    return kernels.straight_through(x, kernels.run_fake_quantize, call)
 
 
-def quantize_gradient(
-    kernels: Kernels, x: Tensor, scheme: Scheme, given: Scales, random: Random
-) -> Tensor:
-    check_gradient_scales(given)
+def quantize_gradient(kernels: Kernels, x: Tensor, call: Call) -> Tensor:
+    check_gradient_scales(call.given)
     if not needs_grad(x):
-        return kernels.run_copy(x, scheme, given, random)
-    return _apply(_QuantizeGradient, x, _Call(kernels, scheme, given, random))
+        return kernels.run_copy(x, call)
+    return _apply(_QuantizeGradient, x, kernels, call)

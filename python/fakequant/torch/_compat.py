@@ -16,6 +16,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
+# The native module reads tensors through this table of DLPack's.
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"fakequant needs PyTorch 2.11 or later, but this is {torch.__version__}")
+
 # Whether a transform of torch.func is running.
 is_transformed = torch._C._are_functorch_transforms_active
 has_storage = torch._C._has_storage

@@ -12,13 +12,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._compile import _disable_dynamo
 
-from .._formats import native_format
 from .._scheme import Scheme, as_scheme
 from .._tensors import percentile as _percentile
-from .._tensors.adapters import Random, Scales, Tensor, scale_dtype, shaped, used_scales
-from . import _autograd
+from .._tensors.adapters import Call, Cast, Random, Scales, Tensor, scale_dtype, shaped, used_scales
+from . import _autograd, _compat
 from ._memory import Memory, check_memory, draw_seed, dtype_name, is_transformed
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,8 +39,8 @@ def random_arguments(random: Random) -> tuple[Any, ...]:
     return seed, seed_tensor, offset - 2**64 if offset >= 2**63 else offset, bits
 
 
-def scheme_arguments(scheme: Scheme, given: Scales, random: Random) -> tuple[Any, ...]:
-    return scheme._text, *given, *random_arguments(random)
+def scheme_arguments(call: Call) -> tuple[Any, ...]:
+    return call.scheme._text, *call.given, *random_arguments(call.random)
 
 
 def _random(seed: int = 0, seed_tensor: Tensor = None, offset: int = 0, bits: int = 23) -> Random:
@@ -50,20 +48,21 @@ def _random(seed: int = 0, seed_tensor: Tensor = None, offset: int = 0, bits: in
     return Random(seed, seed_tensor, offset + 2**64 if offset < 0 else offset, bits)
 
 
-def _read(scheme: str, *rest: Any) -> tuple[Scheme, Scales, Random]:
+def _read(arguments: tuple[Any, ...], clipped: bool = False) -> Call:
     """The dispatcher leaves out the last arguments where they have their defaults."""
-    return as_scheme(scheme), Scales(*rest[:4]), _random(*rest[4:])
+    return Call(as_scheme(arguments[0]), Scales(*arguments[1:5]), _random(*arguments[5:]), clipped)
 
 
-def _open(x: Tensor, arguments: tuple[Any, ...]) -> tuple[Scheme, Scales, Random]:
+def _open(x: Tensor, arguments: tuple[Any, ...], clipped: bool = False) -> Call:
     check_memory("x", x)
-    scheme, given, random = _read(*arguments)
-    if len(arguments) > 1:
-        for name, each in zip(Scales._fields, given, strict=True):
-            if each is not None:
-                check_memory(name, each)
-        given = shaped(_MEMORY.broadcast, x, scheme, given)
-    return scheme, given, random
+    call = _read(arguments, clipped)
+    if len(arguments) == 1:
+        return call
+    given = call.given.given()
+    for name, each in given.items():
+        check_memory(name, each)
+        given[name] = _MEMORY.dense(each)
+    return Call(call.scheme, shaped(_MEMORY, x, call.scheme, Scales(**given)), *call[2:])
 
 
 def _for_each(operator: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> Any:
@@ -89,7 +88,7 @@ def _define(schema: str, fake: Callable[..., Any], *tags: torch.Tag) -> Callable
     def register(function: F) -> F:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         # Where torch.compile has given up on a caller, it would trace the kernel.
-        _LIBRARY.impl(name, _disable_dynamo(function), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, _compat.never_compiled(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"fakequant::{name}", fake, lib=_LIBRARY)
         rule = functools.partial(_for_each, getattr(OPERATORS, name))
         torch.library.register_vmap(f"fakequant::{name}", rule, lib=_LIBRARY)
@@ -103,9 +102,9 @@ def _like_x(x: Tensor, *_: Any) -> Tensor:
 
 
 def _checked_like_x(x: Tensor, *arguments: Any) -> Tensor:
-    scheme, given, _ = _read(*arguments)
+    scheme, given, *_ = _read(arguments)
     if all(type(n) is int for each in (x, *given) if each is not None for n in each.shape):
-        shaped(_MEMORY.broadcast, x, scheme, given)
+        shaped(_MEMORY, x, scheme, given)
     return _like_x(x)
 
 
@@ -135,15 +134,16 @@ def _copy_with_seed(x: Tensor, seed: Tensor) -> Tensor:
 @_define(f"cast_kernel(Tensor x, {_CAST}) -> Tensor", _like_x)
 def _cast_kernel(x: Tensor, format: str, rounding: str, saturate: bool, *random: Any) -> Tensor:
     check_memory("x", x)
-    result = _MEMORY.run_cast(x, native_format(format), rounding, saturate, _random(*random), None)
-    return _laid_out_like(x, result)
+    return _laid_out_like(
+        x, _MEMORY.run_cast(x, Cast(format, rounding, saturate, _random(*random)))
+    )
 
 
 @_define(f"fake_quantize_kernel(Tensor x, bool keep_non_finite, {_SCHEME}) -> Tensor", _like_x)
 def _fake_quantize_kernel(x: Tensor, keep_non_finite: bool, *arguments: Any) -> Tensor:
-    scheme, given, random = _open(x, arguments)
-    result = _MEMORY.run_fake_quantize(x, scheme, given, random, None, keep_non_finite)
-    return _laid_out_like(x, result)
+    return _laid_out_like(
+        x, _MEMORY.run_fake_quantize(x, _open(x, arguments), None, keep_non_finite)
+    )
 
 
 @_define(
@@ -162,7 +162,7 @@ def _quantize_gradient_forward(x: Tensor, *arguments: Any) -> Tensor:
 
 @_define(f"clipped_gradient_kernel(Tensor x, Tensor out_grad, {_SCHEME}) -> Tensor", _like_x)
 def _clipped_gradient_kernel(x: Tensor, out_grad: Tensor, *arguments: Any) -> Tensor:
-    return _laid_out_like(x, _MEMORY.run_clipped_gradient(x, out_grad, *_open(x, arguments)))
+    return _laid_out_like(x, _MEMORY.run_clipped_gradient(x, out_grad, _open(x, arguments)))
 
 
 def _learned(given: Scales) -> tuple[Tensor, Tensor]:
@@ -184,7 +184,7 @@ def _learned_outputs(x: Tensor, _: Tensor, clipped: bool, *arguments: Any) -> tu
 def _learned_gradient_kernel(
     x: Tensor, out_grad: Tensor, clipped: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    x_grad, *grads = _MEMORY.run_learned_gradient(x, out_grad, *_open(x, arguments), clipped)
+    x_grad, *grads = _MEMORY.run_learned_gradient(x, out_grad, _open(x, arguments, clipped))
     sums = []
     for source, grad in zip(_learned(Scales(*arguments[1:5])), grads, strict=True):
         if source is None:
@@ -216,10 +216,10 @@ def _groups(x: Tensor, scheme: Scheme) -> tuple[int, ...]:
 
 
 def _quantize_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    scheme, given, _ = _read(*arguments)
-    shapes = used_scales(scheme, _groups(x, scheme), given)
+    call = _read(arguments)
+    shapes = used_scales(call, _groups(x, call.scheme))
     dtypes = _scale_type(x), _scale_type(x), torch.int32, _scale_type(x)
-    codes = x.new_empty(x.shape, dtype=getattr(torch, scheme._native.format.code_dtype))
+    codes = x.new_empty(x.shape, dtype=getattr(torch, call.scheme._native.format.code_dtype))
     return codes, *[
         x.new_empty(0) if shape is None else x.new_empty(shape, dtype=dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
@@ -231,7 +231,7 @@ def _quantize_outputs(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 )
 def _quantize(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The codes and the four scales. One that does not apply is empty."""
-    codes, used = _MEMORY.quantize(x, *_open(x, arguments))
+    codes, used = _MEMORY.quantize(x, _open(x, arguments))
     return codes, *[x.new_empty(0) if each is None else each for each in used]
 
 
@@ -240,7 +240,7 @@ def _quantize(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     lambda codes, dtype, *_: codes.new_empty(codes.shape, dtype=getattr(torch, dtype)),
 )
 def _dequantize(codes: Tensor, dtype: str, *arguments: Any) -> Tensor:
-    return _MEMORY.dequantize(codes, *_open(codes, arguments)[:2], dtype)
+    return _MEMORY.dequantize(codes, _open(codes, arguments), dtype)
 
 
 _define(
@@ -258,58 +258,43 @@ def _is_expanded() -> bool:
 
 
 def _without_autograd(x: Tensor, operator: Any, *arguments: Any) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
+    with _compat.below_autograd():
         return operator(x, *arguments)
 
 
 class Kernels:
-    """The operators, as `_autograd` calls them for a call with this estimator."""
+    """The operators, as `_autograd` calls them."""
 
-    def __init__(self, clipped: bool = False) -> None:
-        self._clipped = clipped
+    straight_through = staticmethod(_autograd.straight_through)
 
     def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
         return self, given
 
-    def run_copy(self, x: Tensor, scheme: Scheme, given: Scales, random: Random) -> Tensor:
-        arguments, seed = scheme_arguments(scheme, given, random), random.seed_tensor
+    def run_copy(self, x: Tensor, call: Call) -> Tensor:
+        arguments, seed = scheme_arguments(call), call.random.seed_tensor
         if not _is_expanded():
             return _without_autograd(x, OPERATORS.quantize_gradient, *arguments)
         _checked_like_x(x, *arguments)
         return x.clone() if seed is None else OPERATORS.copy_with_seed(x, seed)
 
     def run_fake_quantize(
-        self,
-        x: Tensor,
-        scheme: Scheme,
-        given: Scales,
-        random: Random,
-        out: None,
-        keep_non_finite: bool = False,
+        self, x: Tensor, call: Call, out: None = None, keep_non_finite: bool = False
     ) -> Tensor:
-        arguments = scheme_arguments(scheme, given, random)
         if keep_non_finite or _is_expanded():
-            return OPERATORS.fake_quantize_kernel(x, keep_non_finite, *arguments)
-        return _without_autograd(x, OPERATORS.fake_quantize, self._clipped, *arguments)
+            return OPERATORS.fake_quantize_kernel(x, keep_non_finite, *scheme_arguments(call))
+        return _without_autograd(x, OPERATORS.fake_quantize, call.clipped, *scheme_arguments(call))
 
-    def run_clipped_gradient(
-        self, x: Tensor, out_grad: Tensor, scheme: Scheme, given: Scales, random: Random
-    ) -> Tensor:
-        arguments = scheme_arguments(scheme, given, random)
-        return OPERATORS.clipped_gradient_kernel(x, out_grad, *arguments)
+    def run_clipped_gradient(self, x: Tensor, out_grad: Tensor, call: Call) -> Tensor:
+        return OPERATORS.clipped_gradient_kernel(x, out_grad, *scheme_arguments(call))
 
-    def run_learned_gradient(
-        self,
-        x: Tensor,
-        out_grad: Tensor,
-        scheme: Scheme,
-        given: Scales,
-        random: Random,
-        clipped: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        arguments = scheme_arguments(scheme, given, random)
-        x_grad, step, zero = OPERATORS.learned_gradient_kernel(x, out_grad, clipped, *arguments)
-        return x_grad if clipped else out_grad, step, None if given.zero_point is None else zero
+    def run_learned_gradient(self, x: Tensor, out_grad: Tensor, call: Call) -> tuple[Tensor, ...]:
+        arguments = call.clipped, *scheme_arguments(call)
+        x_grad, step, zero = OPERATORS.learned_gradient_kernel(x, out_grad, *arguments)
+        zero = None if call.given.zero_point is None else zero
+        return x_grad if call.clipped else out_grad, step, zero
+
+
+KERNELS = Kernels()
 
 
 def _cast(x: Tensor, *arguments: Any) -> Tensor:
@@ -318,11 +303,11 @@ def _cast(x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _fake_quantize(x: Tensor, clipped: bool, *arguments: Any) -> Tensor:
-    return _autograd.fake_quantize(Kernels(clipped), x, *_read(*arguments), clipped)
+    return _autograd.fake_quantize(KERNELS, x, _read(arguments, clipped))
 
 
 def _quantize_gradient(x: Tensor, *arguments: Any) -> Tensor:
-    return _autograd.quantize_gradient(Kernels(), x, *_read(*arguments))
+    return _autograd.quantize_gradient(KERNELS, x, _read(arguments))
 
 
 def _is_transformed(arguments: tuple[Any, ...]) -> bool:

@@ -4,16 +4,17 @@ import functools
 import itertools
 from collections.abc import Callable
 
-import torch
-from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
+
+import torch
+from torch import Tensor
 
 from .. import _core
 from .._layers.calls import Calls, sample_indices
 from .._layers.quantizer import NOTHING_PENDING, check_started
 from .._scheme import as_scheme
-from .._tensors.adapters import Scales, scale_dtype
+from .._tensors.adapters import Call, scale_dtype
 from ._adapter import ADAPTER
 from ._memory import check_memory
 
@@ -53,11 +54,7 @@ def _once(
     if (calls := _CALLS.get(pending)) is None:
         calls = _CALLS[pending] = Calls()
     # Only a recomputed call waits for the device, and so for the copies of the first.
-    sample = (
-        _core.fingerprint(ADAPTER.lend(x))
-        if is_cpu
-        else _sample(x).to("cpu", non_blocking=not is_again)
-    )
+    sample = _core.fingerprint(x) if is_cpu else _sample(x).to("cpu", non_blocking=not is_again)
     if is_again:
         if (found := calls.recall(sample)) is None:
             return run("evaluate")
@@ -83,13 +80,12 @@ def observe(
     first, zero_point = _outputs(x, scheme, native.scale_shape(x.shape))
     # Channels keep their order when the axes change theirs, and blocks do not.
     if parsed.block is None and not ADAPTER.is_dense(x):
-        order, moved, _ = ADAPTER._reorder(x, parsed, Scales())
-        x, native = x if order is None else x.permute(order), moved._native
-    x, lend = ADAPTER.dense(x), ADAPTER.lend
+        order, moved = ADAPTER.reorder(x, Call(parsed))
+        x, native = x if order is None else x.permute(order), moved.scheme._native
+    x = ADAPTER.dense(x)
 
     def run(action: str) -> tuple[Tensor, Tensor]:
-        lent, queue = tuple(map(lend, state)), ADAPTER.queue(x)
-        _core.observe(lend(x), native, observer, action, lent, lend(first), lend(zero_point), queue)
+        _core.observe(x, native, observer, action, state, first, zero_point, ADAPTER.queue(x))
         return first, zero_point
 
     if action != "store" or observer == "learned":
@@ -174,5 +170,4 @@ def observe_traced(
 
 
 def fold(extremes: Tensor, observer: str, *state: Tensor) -> None:
-    lent = tuple(map(ADAPTER.lend, state))
-    _core.fold(ADAPTER.lend(extremes), observer, lent, ADAPTER.queue(extremes))
+    _core.fold(extremes, observer, state, ADAPTER.queue(extremes))

@@ -125,18 +125,9 @@ def test_a_call_that_needs_a_gradient_raises_the_same_errors():
         ops.fake_quantize_dequantize_moving_average_abs_max(leaf([1]), STEP)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: fq.cast(x, "int8"),
-        lambda x: fq.fake_quantize(x, "int8"),
-        lambda x: fq.fake_quantize(x, "int8", scale=0.1),
-        lambda x: ops.fake_quantize_dequantize_abs_max(x)[0],
-    ],
-)
-def test_a_second_derivative_raises(function):
+def test_a_second_derivative_of_a_clipped_gradient_raises():
     x = leaf([1, 2])
-    y = function(x)
+    y = fq.fake_quantize(x, "int8", scale=0.1)
     (gradient,) = paddle.grad(y.square().sum(), x, create_graph=True)
     assert_same(gradient, 2 * y)
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -145,7 +136,7 @@ def test_a_second_derivative_raises(function):
 
 def test_an_option_from_a_later_version_is_refused():
     with pytest.raises(ValueError, match=r"unknown option 'dither=1'.*upgrade"):
-        _plugin.run("fake_quantize_abs_max", "bit_length=8;dither=1", False, x=X)
+        _plugin.run("fake_quantize_abs_max", "bit_length=8;dither=1", X)
 
 
 def test_another_version_of_paddle_is_told_how_to_rebuild(monkeypatch):

@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from fakequant.paddle import ops
 from paddle.jit.sot.utils import min_graph_size_guard
 from paddle_plugin.helpers import assert_same, leaf, tensor
 from support import BFLOAT16
@@ -58,6 +59,41 @@ def test_each_identity_gradient_reaches_its_own_input():
     for x, expected in zip(inputs, [2, 40, 6], strict=True):
         assert x.grad.dtype == x.dtype
         assert_equal(x.grad, np.full(x.shape, expected))
+
+
+IDENTITIES = [
+    lambda x: fq.cast(x, "int8"),
+    lambda x: fq.fake_quantize(x, "int8", scale=1, estimator="identity"),
+    lambda x: ops.fake_quantize_dequantize_abs_max(x)[0],
+]
+
+
+@pytest.mark.parametrize("function", IDENTITIES)
+def test_an_identity_gradient_can_be_repeated_and_differentiated(function):
+    x = leaf([1.25, 127])
+    loss = function(x).square().sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    assert_equal(x.grad, [4, 508])
+    (first,) = paddle.grad(loss, x, create_graph=True)
+    assert_equal(paddle.grad((first * tensor([3, 5])).sum(), x)[0], [6, 10])
+
+
+@pytest.mark.parametrize("function", IDENTITIES)
+def test_an_identity_gradient_allows_changes_in_place(function):
+    x = leaf([-1, 127])
+    source = x * 1
+    out = paddle.nn.functional.relu_(function(source))
+    source.scale_(2)
+    out.backward(tensor([5, 7]))
+    assert_same([source, out, x.grad], [[-2, 254], [0, 127], [0, 7]])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 0), (1,) * 9], ids=str)
+def test_an_identity_gradient_of_any_shape(shape):
+    x = leaf(np.ones(shape, np.float32))
+    fq.cast(x, "int8").backward(tensor(np.full(shape, 3, np.float32)))
+    assert_equal(x.grad, np.full(shape, 3))
 
 
 def test_single_values(trace):

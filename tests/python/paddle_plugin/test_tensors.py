@@ -10,6 +10,7 @@ import reference
 from fakequant.paddle import ops
 from paddle import nn
 from paddle.amp.auto_cast import amp_initialize
+from paddle.base import core
 from paddle_plugin.helpers import array, assert_same, leaf, tensor
 from support import varied
 
@@ -112,6 +113,21 @@ def test_layers_under_the_casts_of_amp(observer, dtype, level):
     assert_same(y, reference.fake_quantize(array(x), "int8:axis=0,arithmetic=paddle", range=ranges))
     assert_same(x.grad, paddle.ones([2, 2]).astype(dtype))
     assert observer != "learned" or model[0].range.grad.dtype == paddle.float32
+
+
+@pytest.mark.parametrize("level", [core.AmpLevel.O2, core.AmpLevel.OD], ids=str)
+@pytest.mark.parametrize("dtype", [paddle.float32, paddle.bfloat16], ids=str)
+def test_eager_amp_leaves_a_result_that_has_a_gradient(dtype, level, monkeypatch):
+    """auto_cast refuses the CPU, so this sets what it would."""
+    x = leaf([3, 1]).astype(dtype)
+    amp = core._get_amp_attrs()
+    with monkeypatch.context() as patch:
+        for name, value in ("level", level), ("dtype", "bfloat16"):
+            patch.setattr(amp, f"_amp_{name}", value)
+        patch.setattr(amp, "_use_promote", False)
+        y = fq.cast(x, "int8")
+        assert amp._amp_level == level
+    assert y.dtype == dtype
 
 
 def test_amp_without_promotion_leaves_scales_in_float32():
