@@ -154,6 +154,7 @@ std::optional<Format> internal::FindFormat(std::string_view name) {
   std::smatch parts;
   if (std::regex_match(text, parts, kInteger)) {
     const int bits = std::stoi(parts[2]);
+    if (bits == 1) return std::nullopt;  // core/spellings.cc has advice for it.
     CheckBetween(("the bits of format " + text).c_str(), bits, 2, 16);
     return Format::Int(bits, parts[1].length() == 0, parts[3].matched);
   }

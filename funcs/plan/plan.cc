@@ -146,6 +146,13 @@ void CheckWhichAreGiven(const Scheme& scheme, const Scales<const W>& given) {
 }
 
 template <typename W>
+W LeastGivenScale(const Scheme& scheme) {
+  if (scheme.arithmetic != Arithmetic::kReciprocal) return Ieee<W>::kLeast;
+  // The least e8m0 scale, which a group of zeros gets, is subnormal in float but has an inverse.
+  return Ieee<W>::kLeastNormal / (scheme.scale_format == ScaleFormat::kE8m0 ? 2 : 1);
+}
+
+template <typename W>
 void SetArithmetic(const Scheme& scheme, const Scales<const W>& given, Job<W>& job) {
   ScalePlan<W>& plan = job.scales;
   if (scheme.arithmetic == Arithmetic::kPaddle) return UsePaddleArithmetic(job);
@@ -225,9 +232,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
 
   ScalePlan<W>& plan = job.scales;
   const Shape shape = scheme.ScaleShape(x.shape);
-  const bool reciprocal = scheme.arithmetic == Arithmetic::kReciprocal;
-  plan.scale =
-      Allow("scale", given.scale, shape, reciprocal ? Ieee<W>::kLeastNormal : Ieee<W>::kLeast);
+  plan.scale = Allow("scale", given.scale, shape, LeastGivenScale<W>(scheme));
   plan.scale.either_sign = scheme.has_negative_scales();
   plan.scale.or_zero = scheme.has_zero_scales();
   plan.range = Allow("range", given.range, shape, W{0});

@@ -72,6 +72,17 @@ def test_options_that_do_not_go_together(scheme, given, message):
     assert not out.any()
 
 
+@pytest.mark.parametrize(
+    "scheme", ["q4_0", "q8_0", "iq4_nl", "nf4", "binary:axis=0", "mxfp4:arithmetic=reciprocal"]
+)
+def test_computed_scales_can_be_given_back(scheme):
+    x = varied((3, 64))
+    x[0] = 0
+    x[1] *= np.float32(1e-40)
+    given = fq.fake_quantize(x, scheme, scale=fq.quantize(x, scheme).scale)
+    assert_same_bits(given, reference.fake_quantize(x, scheme), x)
+
+
 def test_a_mean_depends_on_neither_order_nor_threads():
     x = varied((700, 600), np.float64)
     scale, threads = fq.quantize(x, "binary").scale, fq.get_num_threads()
@@ -105,6 +116,12 @@ def test_calibration_by_default_finds_the_rules_own_range():
     calibrator = fq.Calibrator("ternary:axis=0")
     calibrator.update(x)
     np.testing.assert_allclose(calibrator.result().range, np.abs(x).mean(1), rtol=1e-3)
+
+
+def test_a_calibrated_scale_is_that_of_the_calibrated_range():
+    calibrator = fq.Calibrator("int4:scale_rule=signed")
+    calibrator.update(np.float32([15, -3]))
+    assert (calibrator.result().range, calibrator.result().scale) == (15, 2)
 
 
 def test_files_and_reports(tmp_path):

@@ -80,7 +80,7 @@ HINTS = {
     "tf32": ["e8m10b127_ieee"],
     "NF_4 normalfloat4": ["nf4"],
     "q4_1 Q4_K_M iq4_xs": ["q4_0", "q8_0", "iq4_nl"],
-    "nf3 lut4 1bit bitnet": [],
+    "nf3 lut4 1bit int1 uint1 bitnet": [],
 }
 
 
