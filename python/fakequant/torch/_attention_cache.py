@@ -31,7 +31,7 @@ class _Rounding:
         return getattr(DynamicCache(config=getattr(self._operands.layer, "config", None)), name)
 
 
-class _RoundingBoth(_Rounding, EncoderDecoderCache):  # type: ignore[misc]
+class _RoundingBoth(_Rounding, EncoderDecoderCache):
     """Also the absent cache, since a cross-attention module may take no other kind."""
 
     def __init__(self, operands: Operands, cache: Any) -> None:

@@ -98,9 +98,9 @@ class _Reader:
         self._seen[function] = Counter()
         own, scope = _mentions(function.__code__), _scope(function)
         names = own + self.read(vars(function).get("__wrapped__"))
-        spaces = [each for each in scope.values() if isinstance(each, ModuleType | type)]
-        spaces += [_class(self._attributes[name]) for name in own if name in self._attributes]
-        spaces = [{**vars(each), "forward": None} for each in spaces if not _is_foreign(each)]
+        owners = [each for each in scope.values() if isinstance(each, ModuleType | type)]
+        owners += [_class(self._attributes[name]) for name in own if name in self._attributes]
+        spaces = [{**vars(each), "forward": None} for each in owners if not _is_foreign(each)]
         for name, count in own.items():
             found = [self.read(vars(each)[name]) for each in self._classes if name in vars(each)]
             values = (each.get(name) for each in (scope, self._attributes, *spaces))

@@ -131,8 +131,9 @@ class Watcher(TorchFunctionMode):
         if mark is None:
             y = func(*args, **kwargs)
         results = _tensors([args[0] if name == "__setitem__" else y])
-        if results:
-            mark = mark or self._descent(name, args, kwargs)
+        if not results:
+            return y
+        mark = mark or self._descent(name, args, kwargs)
         for each in results:
             # Indices and masks that come from scores are no scores.
             is_lost = mark[0] > _ACTIVATION and not each.is_floating_point()
@@ -174,11 +175,12 @@ class Watcher(TorchFunctionMode):
             self.strays |= bit
             # What baddbmm adds may be scores too.
             mark = _SCORES, bit | self._descent(name, args, kwargs)[1]
-        elif (first[0], second[0]) in (
-            (_PROBABILITIES, _ACTIVATION),
-            (_ACTIVATION, _PROBABILITIES),
-        ):
-            roles = ("value", "probabilities")[:: 1 if first[0] == _ACTIVATION else -1]
+        elif sorted((first[0], second[0])) == [_ACTIVATION, _PROBABILITIES]:
+            roles = (
+                ("value", "probabilities")
+                if first[0] == _ACTIVATION
+                else ("probabilities", "value")
+            )
             self.strays &= ~(first[1] | second[1])
             mark = _ACTIVATION, 0
         else:
