@@ -10,6 +10,7 @@ from . import _checks, _core
 from ._forks import fork_safe_lock
 from ._scheme import Scheme, SchemeLike, as_scheme
 from ._tensors.adapters import Scales, Tensor
+from ._tensors.arrays import to_array
 from ._tensors.functional import quantize
 from ._tensors.lending import Loan, borrow, outside_graphs
 
@@ -165,7 +166,7 @@ class Calibrator:
         for histograms in on_gpus:
             if total is None:
                 total = np.zeros(histograms.shape, np.int64)
-            self._native.merge(histograms.cpu().numpy(), total)
+            self._native.merge(to_array("histograms", histograms), total)
         return total
 
     def _snapshot(self) -> np.ndarray | None:

@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 R = TypeVar("R")
 
+# The attributes of every such function. fakequant.torch adds the one that its compiler looks for.
+MARKS: dict[str, Any] = {}
+
 
 def constant(function: Callable[..., R]) -> Callable[..., R]:
     """Caches a pure function of plain values. torch.compile calls it rather than tracing it."""
@@ -20,8 +23,7 @@ def constant(function: Callable[..., R]) -> Callable[..., R]:
     def _fakequant_constant(*arguments: object) -> tuple[Any, str | None]:
         return attempt(*arguments)
 
-    # What torch.compiler.assume_constant_result does, less a second or two of imports.
-    vars(_fakequant_constant)["_dynamo_marked_constant"] = True
+    _fakequant_constant.__dict__ = MARKS
 
     def call(*arguments: object) -> R:
         result: R

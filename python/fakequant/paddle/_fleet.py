@@ -9,7 +9,6 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed import fleet
-from paddle.jit.marker import force_dynamic
 
 from .._layers.quantizer import STORED, Quantizer
 from .._model.ranks import TENSOR_PARALLEL, observing
@@ -35,10 +34,14 @@ def largest(tensors: Sequence[Tensor], groups: Iterable[Any]) -> list[Tensor]:
         return [part.reshape(each.shape) for part, each in zip(parts, tensors, strict=True)]
 
 
+def is_split(tensor: Tensor) -> bool:
+    return bool(tensor.is_dist()) and not all(each.is_replicated() for each in tensor.placements)
+
+
 def check_not_split(layer: nn.Layer) -> None:
     own = [each for each in _compat.own_parameters(layer).values() if isinstance(each, Tensor)]
     # Fleet's layers have `is_mp`. `is_distributed` alone also marks a whole expert.
-    if own and (vars(layer).get("is_mp") is True or any(each.is_dist() for each in own)):
+    if own and (vars(layer).get("is_mp") is True or any(map(is_split, own))):
         raise ValueError(TENSOR_PARALLEL)
 
 
@@ -53,7 +56,7 @@ def watch(model: nn.Layer) -> None:
             model.register_forward_post_hook(after_call)
 
 
-@force_dynamic
+@_compat.force_dynamic
 def after_call(model: nn.Layer, inputs: Any, output: Any) -> Any:
     """Equal states that each took in one x have as their maximum the state that took in all."""
     if not (model.training and paddle.in_dynamic_mode() and (found := groups())):

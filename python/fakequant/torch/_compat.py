@@ -16,9 +16,14 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
+from .._tracing import MARKS
+
 # The native module reads tensors through this table of DLPack's.
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"fakequant needs PyTorch 2.11 or later, but this is {torch.__version__}")
+
+# What torch.compiler.assume_constant_result does, less a second or two of imports.
+MARKS["_dynamo_marked_constant"] = True
 
 # Whether a transform of torch.func is running.
 is_transformed = torch._C._are_functorch_transforms_active
@@ -48,6 +53,8 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+# Where accelerate keeps a module's hook, and the forward that it has wrapped.
+ACCELERATE_HOOK, ACCELERATE_FORWARD = "_hf_hook", "_old_forward"
 _HANDLES_SCALING = "_step_supports_amp_scaling"
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._layers.quantizer import Quantizer
 from .._model.patterns import Named
+from ._compat import ACCELERATE_FORWARD, ACCELERATE_HOOK
 
 
 def _flattened(hook: Any) -> list[Any]:
@@ -17,7 +18,7 @@ def _flattened(hook: Any) -> list[Any]:
 
 
 def _hooks(layer: object) -> list[Any]:
-    return _flattened(vars(layer).get("_hf_hook"))
+    return _flattened(vars(layer).get(ACCELERATE_HOOK))
 
 
 def is_offloaded(layer: object) -> bool:
@@ -27,7 +28,7 @@ def is_offloaded(layer: object) -> bool:
 def resident(layer: nn.Module) -> ExitStack:
     stack = ExitStack()
     if is_offloaded(layer):
-        hook = vars(layer)["_hf_hook"]
+        hook = vars(layer)[ACCELERATE_HOOK]
         stack.callback(hook.post_forward, layer, None)
         hook.pre_forward(layer)
     return stack
@@ -35,7 +36,7 @@ def resident(layer: nn.Module) -> ExitStack:
 
 def forward_name(layer: nn.Module) -> str:
     """Of the method that does the layer's own work."""
-    return "_old_forward" if "_old_forward" in vars(layer) else "forward"
+    return ACCELERATE_FORWARD if ACCELERATE_FORWARD in vars(layer) else "forward"
 
 
 def execution_device(layers: Iterable[object]) -> Any:

@@ -22,11 +22,11 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
 
 def _load_offloaded(layer: nn.Module) -> None:
     """Gives the layer the weights that accelerate fetches for each call, which no trace can do."""
-    hook = vars(layer).pop("_hf_hook", None)
+    hook = vars(layer).pop(_compat.ACCELERATE_HOOK, None)
     if hook is not None:
         with torch.no_grad():
             hook.pre_forward(layer)
-        vars(layer)["forward"] = vars(layer).pop("_old_forward")
+        vars(layer)["forward"] = vars(layer).pop(_compat.ACCELERATE_FORWARD)
 
 
 @contextmanager
