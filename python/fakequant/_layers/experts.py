@@ -30,6 +30,8 @@ class PerExpert:
 
     # The framework's module.
     _library: Any
+    __getitem__: Any
+    __iter__: Any
 
     def __init__(self: Any, quantizers: Iterable[Any], axis: int) -> None:
         super().__init__(quantizers)  # type: ignore[call-arg]

@@ -34,7 +34,7 @@ class Adapted(Derived):
     def _applied(self: Any) -> list[str]:
         return [] if self.disable_adapters or self.merged else self._own(self.active_adapters)
 
-    def _delta(self: Any, adapter: str) -> Tensor:
+    def _delta(self: Any, adapter: str) -> Any:
         if adapter in self.lora_A and self.lora_A[adapter].weight.is_meta:
             # They are not called, which is what would bring offloaded factors back.
             with ExitStack() as stack:
@@ -43,7 +43,7 @@ class Adapted(Derived):
                 return self.get_delta_weight(adapter)
         return self.get_delta_weight(adapter)
 
-    def _with(self: Any, weight: Tensor, adapters: list[str]) -> Tensor:
+    def _with(self: Any, weight: Tensor, adapters: list[str]) -> Any:
         device = weight.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
@@ -62,14 +62,14 @@ class Adapted(Derived):
             merged = merged.to(weight.dtype)
         return merged
 
-    def merged_weight(self, name: str, weight: Tensor) -> Tensor:
+    def merged_weight(self, name: str, weight: Tensor) -> Any:
         return self._with(weight, self._applied()) if name == self._target() else weight
 
     def _for_reader(self: Any) -> Any:
         base = self.get_base_layer()
         return Shown(self, base) if hasattr(base, "weight_quantizer") else self
 
-    def _beside(self: Any, adapter: str, x: Tensor) -> Tensor:
+    def _beside(self: Any, adapter: str, x: Tensor) -> Any:
         """What no weight holds: the adapter's bias, and the change that dropout makes."""
         first = self.lora_A[adapter]
         x = x.to(first.weight.dtype)

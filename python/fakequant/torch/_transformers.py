@@ -13,7 +13,6 @@ import warnings
 import weakref
 from collections.abc import Callable
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -50,17 +49,17 @@ _FOUND: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _BUILT: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def _kind(module: str, name: str) -> tuple[type, ...]:
+def _kind(module: str, name: str) -> tuple[type[Any], ...]:
     """A class of a library that may not have been imported."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if found else ()
 
 
-def _peft_models() -> tuple[type, ...]:
+def _peft_models() -> tuple[type[Any], ...]:
     return _kind("peft.peft_model", "PeftModel")
 
 
-def _savers() -> tuple[type, ...]:
+def _savers() -> tuple[type[Any], ...]:
     return *_kind("transformers.modeling_utils", "PreTrainedModel"), *_peft_models()
 
 
@@ -167,7 +166,9 @@ def _save(model: Any, before: Callable[..., Any] | None, *args: Any, **kwargs: A
 
 def _save_whole(model: Any, save: Callable[..., Any]) -> None:
     config, named = model.config, MODELS.stored_layers(model)
-    if getattr(config, "quantization_config", None) is not None:
+    other = getattr(config, "quantization_config", None)
+    # A config that was read from the folder of a prepared model has that model's description.
+    if other is not None and not (isinstance(other, dict) and other.get("quant_method") == METHOD):
         raise ValueError("the model's config has a quantization_config, and has room for only one")
     described = description.describe(named, {name: name for name, _ in named})
     config.quantization_config = {"quant_method": METHOD, **described}
@@ -236,7 +237,7 @@ class _Waiting(MetaPathFinder):
 
     is_searching = False
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != _REGISTRY or self.is_searching:
             return None
         self.is_searching = True

@@ -1,5 +1,6 @@
 """What `from_pretrained` runs for a model that was saved prepared. Importing it registers it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from safetensors import safe_open
@@ -44,7 +45,7 @@ class _Quantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         # As any prepared model, it can be cast, compiled and trained.
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         stored, state = self.quantization_config.to_dict(), {}
         for path in self._files:
             with safe_open(path, "pt") as file:
@@ -68,12 +69,12 @@ class _Quantizer(HfQuantizer):
         return True
 
 
-def _renaming(model: Any, stored: Any) -> Any:
+def _renaming(model: Any, stored: Any) -> Callable[[str], str]:
     """The file may be of a model with a head and this one have none, or the other way round."""
     prefix, names = model.base_model_prefix, [name for name, _ in model.named_modules()]
-    return max(
+    ways: list[Callable[[str], str]] = [
         lambda name: name,
         lambda name: f"{prefix}.{name}".rstrip("."),
         lambda name: name.removeprefix(f"{prefix}."),
-        key=lambda rename: sum(rename(name) in stored for name in names),
-    )
+    ]
+    return max(ways, key=lambda rename: sum(rename(name) in stored for name in names))

@@ -99,10 +99,18 @@ def test_a_part_that_was_prepared_alone_is_saved_too(tmp_path, part):
     fqt.prepare(model.get_submodule(part), "int3")
     assert model.config.to_dict() == before
     copy.deepcopy(model).save_pretrained(tmp_path)
-    assert torch.equal(logits(loaded := type(model).from_pretrained(tmp_path)), logits(model))
+    loaded = type(model).from_pretrained(tmp_path)
+    assert torch.equal(logits(loaded), logits(model))
     for plain in twin, fqt.unprepare(model), fqt.unprepare(loaded):
         plain.save_pretrained(tmp_path)
         assert "fake" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_model_from_a_saved_config_is_described_anew(tmp_path):
+    fqt.prepare(tiny(), "int8").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    fqt.prepare(model, "int3").save_pretrained(tmp_path)
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path)), logits(model))
 
 
 def test_rounded_weights_are_saved_in_the_original_layout(tmp_path):
