@@ -118,9 +118,9 @@ class _Survey:
         return False
 
 
-def name_of(quantizer: Any) -> str:
-    """For errors, since it takes long."""
-    return _Survey(quantizer._optimizers).name(quantizer) or "the quantizer"
+def name_of(layer: Any, optimizers: Optimizers | None = None) -> str:
+    """For errors, since it takes long. A quantizer knows its framework's `optimizers`."""
+    return _Survey(optimizers or layer._optimizers).name(layer) or "the layer"
 
 
 class LearnedRange(Watch):

@@ -41,7 +41,7 @@ def is_split(tensor: Tensor) -> bool:
 def check_not_split(layer: nn.Layer) -> None:
     own = [each for each in _compat.own_parameters(layer).values() if isinstance(each, Tensor)]
     # Fleet's layers have `is_mp`. `is_distributed` alone also marks a whole expert.
-    if own and (vars(layer).get("is_mp") is True or any(map(is_split, own))):
+    if own and (vars(layer).get("is_mp") is True or any(each.is_dist() for each in own)):
         raise ValueError(TENSOR_PARALLEL)
 
 

@@ -238,7 +238,7 @@ class FakeQuantize(Standalone, PaddleQuantizer):
 
     @not_to_static
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(x, Tensor) and x.is_dist():
+        if isinstance(x, Tensor) and _fleet.is_split(x):
             raise split_refusal(self)
         check_input(x)
         self._note_call()

@@ -10,10 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._layers.prepared import Prepared
 from .._layers.quantizer import Quantizer
+from .._layers.watch import name_of
 from .._model.patterns import Named
 from .._model.ranks import TENSOR_PARALLEL, observing
 from . import _compat
+from ._optimizers import OPTIMIZERS
 from ._shards import is_sharded, largest, whole
 
 
@@ -79,14 +82,33 @@ def pool_calls(named: Named) -> None:
             each._has_run = any(has_run)
 
 
-def check_not_split(layer: nn.Module) -> None:
+def _is_split(layer: nn.Module) -> bool:
     if "torch.distributed.tensor" not in sys.modules or not dist.is_initialized():
-        return
+        return False
     parameters: list[Any] = list(filter(is_sharded, layer.parameters(recurse=False)))
     # FSDP shards along the last axis of its mesh, and tensor parallelism adds one after that.
     others = (each for parameter in parameters for each in parameter.placements[:-1])
-    if parameters and not (_compat.is_managed(layer) and all(p.is_replicate() for p in others)):
+    is_fsdps = _compat.is_managed(layer) and all(each.is_replicate() for each in others)
+    return bool(parameters) and not is_fsdps
+
+
+def check_not_split(layer: nn.Module) -> None:
+    if _is_split(layer):
         raise ValueError(TENSOR_PARALLEL)
+
+
+def check_new_parameter(layer: nn.Module, parameter: Any) -> None:
+    # FSDP comes here before it marks a layer, but only through a `__setattr__` of the layer's own.
+    may_be_fsdps = _compat.is_managed(layer) or type(layer).__setattr__ is not nn.Module.__setattr__
+    if is_sharded(parameter) and not may_be_fsdps:
+        raise ValueError(f"{name_of(layer, OPTIMIZERS)}: {TENSOR_PARALLEL}")
+
+
+def check_still_whole(model: nn.Module) -> None:
+    """transformers splits layers without a word, and lends their calls plain tensors."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, Prepared) and _is_split(layer):
+            raise ValueError(f"{name or 'the model'}: {TENSOR_PARALLEL}")
 
 
 def check_room(named: Named, new: list[Quantizer]) -> None:

@@ -51,6 +51,9 @@ class _Torch:
     transient_buffers = staticmethod(_compat.transient_buffers)
     attributes = staticmethod(_compat.loose_attributes)
 
+    def idle_holders(self, layer: nn.Module) -> list[Any]:
+        return []
+
     def check_loadable(self, layer: nn.Module) -> None:
         if is_offloaded(layer):
             raise ValueError(
@@ -112,6 +115,11 @@ class _Torch:
         _fsdp.pool_calls(named)
 
     def keep_computed(self, layer: Any, key: str, undo: ExitStack) -> None:
+        if _compat.is_managed(layer) and key not in held_tensors(layer):
+            raise ValueError(
+                "the layer computes it, and fully_shard would not gather a new parameter. Do this "
+                "on a model that is not sharded."
+            )
         remember(layer, undo)
         # torch writes to the class and to the parts, which other layers may share.
         if parametrize.is_parametrized(layer, key):

@@ -49,12 +49,21 @@ class _SameItems(SameItems):
         return _compat.own_sublayers(self)
 
 
+class Unsplit:
+    """`parallelize_module` registers the parts of a weight. FSDP2 goes around this method."""
+
+    def register_parameter(self: Any, name: str, param: Any) -> None:
+        _fsdp.check_new_parameter(self, param)
+        super().register_parameter(name, param)  # type: ignore[misc]
+
+
 def _keep_slow_path(module: nn.Module, inputs: Any) -> None:
     """A TransformerEncoderLayer that has any hook calls its sublayers."""
 
 
 def _note_first_run(model: nn.Module, inputs: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
+        _fsdp.check_still_whole(model)
         note_run(model.modules())
         _compat.remove_hooks(model, _note_first_run)
 

@@ -8,13 +8,13 @@ from torch.nn.utils.rnn import PackedSequence
 from .._layers.site import Site
 from .._model.rules import Coverage
 from . import _compat
-from ._prepare import MODELS, STOCK, TORCH
+from ._prepare import MODELS, STOCK, TORCH, Unsplit
 
 _OUT_IN = ("out", "in")
 
 
-def _linear(layer: Any) -> list[Site]:
-    return TORCH.geometry(layer).sites()
+def _linear(layer: Any) -> Coverage:
+    return Coverage(TORCH.geometry(layer).sites(), mixins=(Unsplit,))
 
 
 def _bilinear(layer: Any) -> list[Site]:
@@ -23,11 +23,11 @@ def _bilinear(layer: Any) -> list[Site]:
     return [first, second, weight, Site.gradient(-1, layer.out_features)]
 
 
-def _embedding(layer: Any) -> list[Site] | str:
+def _embedding(layer: Any) -> Coverage | str:
     if layer.sparse or layer.max_norm is not None:
         return "it has sparse=True or a max_norm, which need the parameter itself"
     # As the head that may be tied to it: a row is an output.
-    return [Site.weight("weight", _OUT_IN, include="embedding")]
+    return Coverage([Site.weight("weight", _OUT_IN, include="embedding")], mixins=(Unsplit,))
 
 
 def _cell(layer: Any) -> list[Site]:

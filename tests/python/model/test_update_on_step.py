@@ -294,7 +294,7 @@ def test_nothing_stays_patched_or_hooked(f, undo):
     watch, hook = weakref.ref(hook._watch), weakref.ref(hook)
     gc.collect()
     assert hook() is watch() is None
-    assert f is PADDLE or not model.weight._backward_hooks
+    assert f is PADDLE or not model.weight._post_accumulate_grad_hooks
 
 
 def cpu_scaler():

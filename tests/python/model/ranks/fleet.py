@@ -17,6 +17,7 @@ from harness import (
     network,
     nn,
     q,
+    run_manual,
     sgd,
     state_of,
     train,
@@ -99,6 +100,9 @@ def check_calibration_checkpoints_and_files():
     assert resumed(x).tolist() == one(x).tolist()
     np.testing.assert_allclose(paddle.jit.load(str(FOLDER / "graph"))(x), one(x), atol=1e-6)
     assert q.summary(model).left.keys() == {f"_layers.{name}" for name in q.summary(one).left}
+    for each in model, one:
+        q.unprepare(each, rounded=True)
+    assert_same(state_of(model), {f"_layers.{k}": v for k, v in state_of(one).items()})
 
 
 def check_learned_ranges_stand_still_only_if_frozen():
@@ -115,13 +119,24 @@ def check_learned_ranges_stand_still_only_if_frozen():
     assert state_of(model[0].input_quantizer)["range"] != before["range"]
 
 
+def check_prepare_after_the_wrappers_and_removing_the_hook():
+    model = network()
+    wrapped, optimizer = sharded(model, None)
+    before = dict(vars(optimizer))
+    hook = q.update_on_step(q.prepare(wrapped, **CASES[2]), optimizer)
+    train(wrapped, optimizer, [RANK])
+    assert_same(state_of(model), state_of(trained_alone(network(**CASES[2]))))
+    hook.remove()
+    assert vars(optimizer).keys() == before.keys()
+
+
 def check_learned_ranges_come_before_the_wrappers():
     model = network()
     wrapped, optimizer = sharded(model, None)
     with pytest.raises(ValueError, match="call prepare before them"):
         q.prepare(model, **LEARNED)
     del wrapped
-    with pytest.raises(ValueError, match="before fleet.distributed_optimizer"):
+    with pytest.raises(ValueError, match=r"before fleet.distributed_optimizer"):
         q.update_on_step(q.prepare(model, **LEARNED), optimizer)
 
 
@@ -139,9 +154,15 @@ def check_tensor_parallelism_is_refused():
     layers[-1].weight = dist.shard_tensor(layers[-1].weight, mesh, [dist.Shard(1)])
     for layer in layers:
         model = nn.Sequential(nn.Linear(4, 4), layer)
-        with pytest.raises(ValueError, match="cannot prepare 1: .* tensor parallelism"):
+        with pytest.raises(ValueError, match=r"cannot prepare 1: .* tensor parallelism"):
             q.prepare(model, "int8")
+        with pytest.raises(ValueError, match=r"cannot prepare 1: .* tensor parallelism"):
+            q.prepare(model, "int8", exclude="1", outputs={"1": "int8"})
         assert list(q.summary(q.prepare(model, "int8", exclude="1")).quantized) == ["0.weight"]
     model[0].weight = dist.shard_tensor(model[0].weight, mesh, [dist.Shard(1)])
-    with pytest.raises(ValueError, match="0.weight_quantizer .* tensor parallelism"):
+    with pytest.raises(ValueError, match=r"0.weight_quantizer .* tensor parallelism"):
         model[0](paddle.ones([1, 4]))
+
+
+def check_the_manual():
+    run_manual("paddle")

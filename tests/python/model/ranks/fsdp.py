@@ -19,6 +19,7 @@ from harness import (
     network,
     nn,
     q,
+    run_manual,
     sgd,
     state_of,
     train,
@@ -27,7 +28,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parallel
 from torch.utils.checkpoint import checkpoint
 
 MESH = init_device_mesh("cpu", (2,))
@@ -129,7 +130,7 @@ def fail_midway(model, x):
 def check_prepare_and_unprepare_after_fully_shard():
     model = shard(network(), nn.Linear)
     classes = [type(each).__bases__ for each in model.modules()]
-    with pytest.raises(ValueError, match="taken over the model.*call prepare before"):
+    with pytest.raises(ValueError, match=r"taken over the model.*call prepare before"):
         q.prepare(model, **LEARNED)
     with alone():
         one = trained(network(**CASES[2]), [0, 1])
@@ -166,7 +167,9 @@ def check_checkpoints_resume():
         q.update_on_step(resumed, optimizer)
         state = dict(enumerate(states.get_state_dict(resumed, optimizer)))
         dcp.load(state, checkpoint_id=folder)
-        states.set_state_dict(resumed, optimizer, model_state_dict=state[0], optim_state_dict=state[1])
+        states.set_state_dict(
+            resumed, optimizer, model_state_dict=state[0], optim_state_dict=state[1]
+        )
         train(resumed, optimizer, [RANK], [2])
         assert_same(state_of(resumed), state_of(model))
 
@@ -196,11 +199,17 @@ def check_files_are_those_of_one_rank():
         assert packed(shared) == packed(own)
         for blank in shard(network(**options)), on_meta(options):
             assert torch.equal(q.load_packed(blank, shared).eval()(x), one(x))
+        for each in model, one:
+            q.unprepare(each, rounded=True)
+        assert_same(state_of(model), state_of(one), options)
+        assert torch.equal(model(x), one(x))
         dist.barrier()
 
 
 def packed(path):
-    return {name: each.flatten().view(torch.uint8).tolist() for name, each in load_file(path).items()}
+    return {
+        name: each.flatten().view(torch.uint8).tolist() for name, each in load_file(path).items()
+    }
 
 
 def check_onnx():
@@ -266,7 +275,39 @@ def check_tensor_parallelism_is_refused():
     with pytest.raises(ValueError, match=r"cannot prepare 1\.gate: .* tensor parallelism"):
         q.prepare(model, "int8")
     assert "1.up.weight" in q.summary(q.prepare(model, "int8", exclude="1.gate")).quantized
-    for options in {"weight": "int8"}, {"activation": "int8"}:
-        model = parallel.parallelize_module(network(**options), MESH, plan)
-        with pytest.raises(ValueError, match=r"1\.gate\.\w+_quantizer .* tensor parallelism"):
-            model(batch(0, 0))
+    for style in parallel.ColwiseParallel(), parallel.RowwiseParallel():
+        model = network(**LEARNED)
+        with pytest.raises(ValueError, match=r"1\.gate: .* tensor parallelism"):
+            parallel.parallelize_module(model, MESH, {"1.gate": style})
+        assert_same(state_of(model), state_of(network(**LEARNED)))
+    model = network(weight="int8")
+    with pytest.raises(ValueError, match=r"0\.weight_quantizer .* tensor parallelism"):
+        model[0].weight_quantizer(distribute_tensor(model[0].weight, MESH, [Shard(0)]))
+
+
+def check_the_tensor_parallelism_of_transformers_is_refused():
+    from transformers.distributed.tensor_parallel import ColwiseParallel
+
+    model, style = network(weight="int8"), ColwiseParallel(output_layouts=Replicate())
+    for name in "weight", "bias":
+        style.shard_param(model[0], name, MESH)
+    style.install_forward(model[0], MESH)
+    # Without gradients, the quantizer is given a plain part of the weight.
+    with torch.no_grad(), pytest.raises(ValueError, match=r"^0: .* tensor parallelism"):
+        model(batch(0, 0))
+
+
+def check_rounding_that_needs_a_new_parameter_is_refused():
+    tied, normed = network(), network()
+    tied[1].up.weight = tied[1].gate.weight
+    nn.utils.parametrizations.weight_norm(normed[0])
+    for model, name in (tied, "1.gate"), (normed, "0"):
+        shard(q.prepare(model, "int4", exclude="1.up"))
+        expected = model(batch(0, 0))
+        with pytest.raises(ValueError, match=f"cannot round {name}.weight: .* fully_shard"):
+            q.unprepare(model, rounded=True)
+        assert torch.equal(model(batch(0, 0)), expected)
+
+
+def check_the_manual():
+    run_manual("torch")

@@ -1,7 +1,8 @@
 """What the checks on two ranks need from their framework, of which a process imports just one."""
 
+import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from unittest import mock
 
@@ -53,6 +54,14 @@ def alone():
     if FRAMEWORK == "paddle":
         patches.enter_context(mock.patch.object(dist.fleet.fleet, "_hcg", None, create=True))
     return patches
+
+
+def run_manual(framework):
+    page = (Path(__file__).parents[4] / "docs" / "distributed.md").read_text("utf-8")
+    (block,) = re.findall(rf"^```python\n(import {framework}\n.*?)^```", page, re.M | re.S)
+    with chdir(FOLDER):
+        exec(block, {})
+    dist.barrier()
 
 
 def state_of(model):
@@ -135,4 +144,8 @@ CASES = [
     {"weight": "int4:block=8x8", "activation": "int8:axis=in", "observer": "running_max"},
     {"weight": "int8", "activation": "uint8", "observer": "window", "window_size": 2}
     | {"weight_observer": "moving_average", "share": SHARE},
+    {"weight": "int4:block=4,axis=out", "weight_observer": "learned"}
+    | {"activation": "mxfp4", "overrides": {"0": {"weight": "int4"}}},
+    {"weight": "uint4:block=8x8", "weight_observer": "running_max"}
+    | {"overrides": {"1.up": {"weight_observer": "window", "window_size": 2}}},
 ]
