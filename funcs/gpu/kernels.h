@@ -8,6 +8,17 @@
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
+#ifdef FAKEQUANT_USE_HIP
+// To select among a code book's doubles would take more scalar registers than AMD's GPUs have.
+template <>
+struct Lookup<double> {
+  template <int kCount>
+  static FQ_INLINE double Of(const double* table, uint64_t index) {
+    return table[index];
+  }
+};
+#endif
+
 // Each group's keys, in the device's memory. `low` counts only if the statistic is two-sided.
 template <typename W>
 struct KeyArrays {

@@ -7,6 +7,7 @@
 
 #include "core/checks.h"
 #include "funcs/gpu/partition.h"
+#include "funcs/plan/job.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
 
