@@ -101,6 +101,9 @@ std::vector<Row> Rows() {
     rows.push_back({scheme, {3.5, 1.2}, FakeQuantize(scheme)});
   }
   rows.push_back({"nvfp4", {4.5, 1.6}, FakeQuantize("nvfp4")});
+  for (const char* scheme : {"q8_0", "q4_0", "iq4_nl", "nf4", "binary", "ternary:block=128"}) {
+    rows.push_back({scheme, {kNoTarget, kNoTarget}, FakeQuantize(scheme)});
+  }
   for (const char* format : {"int8", "float8_e4m3fn"}) {
     rows.push_back(
         {std::string("stochastic cast, ") + format, {9, 2.4}, Cast(format, Rounding::kStochastic)});
