@@ -260,7 +260,7 @@ class Nodes:
         return scale, op("Round", op("Div", below, scale))
 
     def _cover(self, below: Value, above: Value, count: float) -> tuple[Value, Value]:
-        """funcs/math/uniform.h. In float64, a product of a float32 and a count of steps is exact."""
+        """As funcs/math/uniform.h. In float64, a float32 times a count of steps is exact."""
         op = self._op
         zero, one, steps, last = (self._constant(float(n)) for n in (0, 1, count, count - 1))
         a, b = self._cast(below, _Type.DOUBLE), self._cast(above, _Type.DOUBLE)

@@ -52,7 +52,7 @@ def _restorable(tensors: list[_Packed], storage: Storage) -> list[Weight]:
 class _Saving:
     def __init__(self, models: Models[Any], model: Any, storage: Storage) -> None:
         named, framework = models.stored_layers(model), models.framework
-        self._contents, self._storage = Contents(models, named, storage), storage
+        self._contents, self._storage = Contents(named, storage), storage
         if not self._contents.quantizers:
             raise ValueError("model holds no quantizer; call prepare first")
         self._deployed, self._read = DeployedModel(framework, named), weights_read(named)
@@ -202,7 +202,7 @@ class PackedModels(Generic[_Layer]):
                 after any other error or Ctrl-C.
         """
         models, named = self._models, self._models.stored_layers(model)
-        contents = Contents(models, named, self._storage)
+        contents = Contents(named, self._storage)
         loading = Loading(path, contents, DeployedModel(models.framework, named), self._storage)
         with ExitStack() as undo:
             loading.run(undo)

@@ -13,8 +13,6 @@ from .._layers.prepared import Prepared
 from .._layers.quantizer import Quantizer
 from .._layers.standalone import Standalone
 from .._model.patterns import Named, join
-from .._model.prepare import Models
-from .._model.rules import Coverage
 from .._model.sites import Row
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, is_tensor, local, obstacle_of
@@ -66,6 +64,9 @@ class Storage(Protocol):
 
     def attributes(self, layer: Any) -> Iterable[Any]:
         """All but the framework's own lists of the layer's tensors."""
+
+    def idle_holders(self, layer: Any) -> Iterable[Any]:
+        """Of the layer and its sublayers, those that list parameters which only the others use."""
 
     def check_loadable(self, layer: Any) -> None:
         """Raises ValueError if the layer would not work with the values that it is given."""
@@ -119,19 +120,10 @@ def remember(layer: Any, undo: ExitStack) -> None:
             undo.callback(refill, each, each.copy())
 
 
-def _aliases(models: Models[Any], named: Named) -> set[tuple[int, int]]:
-    """A layer and a tensor that it lists only for its parent, as a cell of Paddle's LSTM does."""
-    layers, found = {id(layer): layer for _, layer in named}, set()
-    for key, coverage in models.rules.survey(models.framework, named).items():
-        for child in coverage.absorbs if isinstance(coverage, Coverage) else ():
-            found |= {(id(child), id(each)) for each in held_tensors(layers[key]).values()}
-    return found
-
-
 class Contents:
     """A model's layers, quantizers and tensors. A shared layer goes by its first name."""
 
-    def __init__(self, models: Models[Any], named: Named, storage: Storage) -> None:
+    def __init__(self, named: Named, storage: Storage) -> None:
         self._storage = storage
         unique: dict[int, tuple[str, Any]] = {}
         for name, layer in named:
@@ -142,16 +134,22 @@ class Contents:
         self.quantizers = {name: q for name, q in layers.items() if isinstance(q, Quantizer)}
         self.layers = {name: each for name, each in layers.items() if name not in self.quantizers}
         self.extras = {name: storage.extras(each) for name, each in self.layers.items()}
-        rows, aliases = weight_rows(named), _aliases(models, named)
+        rows = weight_rows(named)
         shared: dict[int, list[Slot]] = {}
         for name, layer in self.layers.items():
             left_out = {*storage.transient_buffers(layer), *self.extras[name]}
             for key, tensor in held_tensors(layer).items():
-                if key not in left_out and (id(layer), id(tensor)) not in aliases:
+                if key not in left_out:
                     slot = Slot(join(name, key), layer, key, tuple(rows.get(join(name, key), ())))
                     shared.setdefault(id(tensor), []).append(slot)
-        # For each tensor, all that hold it.
-        self.tensors = list(shared.values())
+        idle = {id(each) for layer in self.layers.values() for each in storage.idle_holders(layer)}
+        # For each tensor, all that hold it. From a name that only lists one, to its first holder's.
+        self.tensors: list[list[Slot]] = []
+        self.aliases: dict[str, str] = {}
+        for slots in shared.values():
+            used = [each for each in slots if each.rows or id(each.layer) not in idle] or slots
+            self.tensors.append(used)
+            self.aliases |= {each.name: used[0].name for each in slots if each not in used}
 
     def _loose(self, layer: Any) -> Iterator[Tensor]:
         """The tensors that a layer holds and a checkpoint leaves out."""

@@ -12,10 +12,9 @@ from .. import _checks
 from .._io import packed as _packed
 from .._io.files import PathLike, version_of
 from .._layers import checkpoint, pins
-from .._layers.prepared import LINEAR
 from .._layers.quantizer import PINNED, STORED, Quantizer
 from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
-from .._model.patterns import join, lineage
+from .._model.patterns import join
 from .._model.summary import note_run
 from .._scheme import Scheme, as_scheme
 from .._tensors.arrays import Array, dtype_name
@@ -118,6 +117,9 @@ class Loading:
                 for name, each in list(entries.items())
                 if name.endswith(":extras") and not isinstance(each, Weight)
             }
+        for alias, name in contents.aliases.items():
+            if alias in entries and name not in entries:
+                entries[name] = entries.pop(alias)  # Before version 3.
         self._tensors: dict[str, Any] = entries
         if framework != storage.name:
             raise ValueError(f"{path} holds a {framework} model, whose layers have other layouts")
@@ -148,18 +150,12 @@ class Loading:
         except ValueError as error:
             raise ValueError(f"{self._path} does not fit the model: {error}") from None
 
-    def _was_left_out(self, name: str) -> bool:
-        """Until version 3, `prepare` knew only linear and convolution layers."""
-        around = (self._contents.layers.get(each) for each in lineage(name))
-        return self._version < 3 and any(getattr(a, "_anchors", LINEAR) != LINEAR for a in around)
-
     def _check_quantizers(self) -> None:
         own, saved = self._contents.quantizers, self._quantizers
         odd = [name for name in own.keys() ^ saved.keys() if not _packed_by(self._tensors, name)]
         needed = (n for n in odd if n in saved and saved[n].enabled and not _is_gradients(n))
-        unknown = (
-            n for n in odd if n in own and not _is_gradients(n) and not self._was_left_out(n)
-        )
+        late = {name for name, each in own.items() if each._is_late and self._version < 3}
+        unknown = (n for n in odd if n in own and not _is_gradients(n) and n not in late)
         remedy = "; prepare it as the saved model was"
         _check_lacks("model", "quantizer", needed, remedy)
         _check_lacks("file", "quantizer", unknown, remedy)

@@ -81,13 +81,13 @@ class Unpreparing(Generic[_Layer]):
         deployed = DeployedModel(self._models.framework, named)
         # All before any changes, since weights may share their scales or their memory.
         values = {name: _rounded(deployed, rows) for name, rows in applied.items()}
-        for slots in Contents(self._models, named, storage).tensors:
+        for slots in Contents(named, storage).tensors:
             for slot in (each for each in slots if each.adapters and each.name in values):
                 if len(slots) > 1:
                     untie(storage, [slot], values[slot.name], undo)
                 for adapter in slot.adapters:
                     adapter.fold(undo)
-        contents = Contents(self._models, named, storage)
+        contents = Contents(named, storage)
         for slots in contents.tensors:
             self._assign(slots, values, id(slots[0].tensor) in contents.overlapping, undo)
         for name in values:

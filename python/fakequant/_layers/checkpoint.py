@@ -4,7 +4,7 @@ Version 1 is `range`, `count` and `history`. Version 2 adds `share` and the head
 only for a pinned quantizer: it adds the pins, and their scheme's characters end the header.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -130,6 +130,20 @@ def _from_version_1(state: dict[str, Array], observer: str) -> dict[str, Array]:
     start = np.fmin(np.fmax(state["range"], 0), np.finfo(np.float32).max)
     np.atleast_2d(start)[0, seen & ~np.atleast_2d(start).any(0)] = _LEAST_IN_VERSION_1
     return state | {"history": start[None], "share": seen.astype(np.float32)}
+
+
+def is_version_1(keys: Collection[str]) -> bool:
+    """Of a whole model's checkpoint. Without any range, it cannot be told from a float model's."""
+    later = "quantizer.share", f"quantizer.{HEADER}"
+    has_ranges = any(key.endswith("quantizer.history") for key in keys)
+    return has_ranges and not any(key.endswith(later) for key in keys)
+
+
+def turned_off(quantizer: Quantizer) -> dict[str, Array]:
+    """The entries that a late quantizer gets from version 1, whose model did not round there."""
+    fields, _ = _read_header(header(quantizer))
+    off = fields._replace(version=2, enabled=False)
+    return saved(quantizer) | {HEADER: np.array(off, np.float32)}
 
 
 def for_each_group(quantizer: Quantizer, values: Array) -> Array:

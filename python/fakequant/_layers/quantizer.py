@@ -87,6 +87,8 @@ class Quantizer:
     _started_alone = False
     # Whether a hook on the model makes the ranks' states equal after each call, if it is sharded.
     _is_pooled = False
+    # Whether the first `prepare` left its layer in float, so that data of that time lacks it.
+    _is_late = False
     # False for a layer that only observes.
     _rounds = True
     _enabled = True

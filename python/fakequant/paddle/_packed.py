@@ -33,6 +33,12 @@ class _Paddle:
     def attributes(self, layer: nn.Layer) -> list[Any]:
         return _compat.loose_attributes(layer)
 
+    def idle_holders(self, layer: nn.Layer) -> list[nn.Layer]:
+        """A recurrent layer lists its cells' parameters, and runs either them or a fused kernel."""
+        if not isinstance(layer, nn.SimpleRNN | nn.LSTM | nn.GRU):
+            return []
+        return layer.sublayers() if layer.could_use_cudnn else [layer]
+
     def check_loadable(self, layer: nn.Layer) -> None:
         pass
 

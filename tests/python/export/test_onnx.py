@@ -107,7 +107,11 @@ def test_ranges_that_observers_keep(tmp_path):
     x = tensor((7, 6, 10))
     x[:, 2] = 0
     narrow_scales = ["int8:scale_format=float16", "int8:axis=1,scale_format=float8_e8m0fnu"]
-    layers = [observed(scheme, x) for scheme in GROUPED + narrow_scales]
+    # The dead channel has the scale 0.
+    signed = [
+        f"{FLOATS[0]}:axis=1,scale_rule=signed,arithmetic={a}" for a in ("divide", "reciprocal")
+    ]
+    layers = [observed(scheme, x) for scheme in GROUPED + narrow_scales + signed]
     layers += [observed("int4", x, each) for each in ("moving_average", "window", "learned")]
     model = Each(layers).eval()
     fqt.export_onnx(model, x, tmp_path / "m.onnx", dynamic_shapes={})

@@ -3,10 +3,11 @@
 import fakequant.torch as fqt
 import numpy as np
 import onnx
+import peft
 import pytest
 import torch
 import transformers
-from export.kinds import KINDS, batch, prepared
+from export.kinds import KINDS, batch, plain, prepared
 from export.test_onnx import Each, run
 from layers.frameworks import TORCH, normal
 from torch import nn
@@ -22,8 +23,8 @@ def stored(path):
 
 
 def test_each_kind_in_one_file(tmp_path):
-    models = [prepared(TORCH, kind, "int4", "uint8", key) for key, kind in enumerate(KINDS)]
-    models[-1] = prepared(TORCH, "attention", "int4", "uint8", include="all")
+    models = [prepared(TORCH, kind, "int4", "uint4", key) for key, kind in enumerate(KINDS)]
+    models[-1] = prepared(TORCH, "attention", "int4", "uint4", include="all")
     pinned = fqt.prepare(nn.Linear(16, 4), "uint4:block=8")
     models.append(fqt.pin_scales(pinned, {"weight": {"scale": 0.01, "zero_point": 3}}))
     model = Each(models).eval()
@@ -37,27 +38,42 @@ def test_each_kind_in_one_file(tmp_path):
     assert len([name for name in codes if name.startswith(f"{KINDS.index('tied')}.")]) == 1
 
 
-def test_experts_of_transformers_take_any_routing(tmp_path):
-    class Block(nn.Module):
-        def __init__(self):
+def test_a_language_model_with_experts_and_lora_at_any_length(tmp_path):
+    class Logits(nn.Module):
+        def __init__(self, inner):
             super().__init__()
-            sizes = {"hidden_size": 16, "intermediate_size": 8, "num_local_experts": 4}
-            config = transformers.MixtralConfig(**sizes, experts_implementation="eager")
-            self.moe = transformers.models.mixtral.modeling_mixtral.MixtralSparseMoeBlock(config)
+            self.inner = inner
 
-        def forward(self, x):
-            return self.moe(x)
+        def forward(self, ids):
+            return self.inner(ids, use_cache=False).logits
 
-    model = Block().eval()
-    for key, parameter in enumerate(model.parameters()):
-        TORCH.assign(parameter, 0.2 * normal(*parameter.shape, key=key))
-    fqt.export_onnx(fqt.prepare(model, "int4:block=8"), batch(TORCH), tmp_path / "m.onnx")
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_local_experts=4,
+        initializer_range=0.2,
+        tie_word_embeddings=True,
+        experts_implementation="eager",
+    )
+    lora = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"])
+    model = Logits(peft.get_peft_model(transformers.MixtralForCausalLM(config), lora)).eval()
+    include = {"embedding": "int4", "attention": "int4:axis=1", "kv_cache": "int4:block=4"}
+    fqt.prepare(model, "int4", include=include, share=[("*.k_proj", "*.v_proj")])
+    example, free = torch.randint(32, (2, 5)), torch.export.Dim.AUTO
+    fqt.calibrate(model, [example], progress=False)
+    fqt.export_onnx(model, example, tmp_path / "m.onnx", dynamic_shapes=({0: free, 1: free},))
     # Equal tokens leave two experts without any.
-    for x in torch.from_numpy(normal(5, 3, 16, key=9)), torch.ones(1, 3, 16):
-        (actual,) = run(tmp_path / "m.onnx", x)
-        np.testing.assert_allclose(actual, model(x).detach(), rtol=1e-5, atol=2e-6)
+    for ids in torch.randint(32, (3, 7)), torch.full((1, 2), 3):
+        (actual,) = run(tmp_path / "m.onnx", ids)
+        np.testing.assert_allclose(actual, model(ids).detach(), rtol=1e-5, atol=1e-5)
     codes, floats = stored(tmp_path / "m.onnx")
-    assert (len(codes), floats) == (9, [])
+    # The embedding and its head, four projections, the router, and two matrices of each expert.
+    assert (len(codes), floats) == (1 + 4 + 1 + 8, [])
 
 
 class Choosing(nn.Linear):
@@ -66,11 +82,17 @@ class Choosing(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("layer", "reason"), [(nn.LSTM(16, 8, proj_size=4), "proj_size"), (Choosing(16, 16), "trace")]
+    ("layer", "scheme", "message"),
+    [
+        (nn.LSTM(16, 8, proj_size=4), "int8", "1: .*proj_size"),
+        (Choosing(16, 16), "int8", "1: .*trace"),
+        (nn.GRU(16, 8), "nf4", r"1\.weight_ih_l0_quantizer .*save_packed"),
+        (plain(TORCH, "stacked"), "mxfp4", r"1\.stack_quantizer\.0 .*save_packed"),
+    ],
 )
-def test_what_onnx_lacks_is_refused_by_name(layer, reason, tmp_path):
+def test_what_onnx_lacks_is_refused_by_name(layer, scheme, message, tmp_path):
     fqt.register_rule(Choosing, lambda _: [fqt.Site.weight("weight", ("in", "out"))])
-    model = fqt.prepare(nn.Sequential(nn.ReLU(), layer), "int8")
-    with pytest.raises(ValueError, match=f"cannot export 1: .*{reason}"):
+    model = fqt.prepare(nn.Sequential(nn.ReLU(), layer), scheme)
+    with pytest.raises(ValueError, match=f"cannot export {message}"):
         fqt.export_onnx(model, batch(TORCH), tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())

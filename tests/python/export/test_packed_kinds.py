@@ -1,5 +1,6 @@
 """Packed files of every kind of layer that `prepare` covers."""
 
+import json
 from pathlib import Path
 
 import fakequant as fq
@@ -7,9 +8,11 @@ import numpy as np
 import peft
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
-from export.kinds import KINDS, outputs, plain, prepared
-from layers.frameworks import TORCH, each_framework
+from export.kinds import KINDS, batch, outputs, plain, prepared
+from fakequant._io import packed
+from layers.frameworks import PADDLE, TORCH, each_framework
 from support import assert_same_bits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -31,7 +34,7 @@ def float_matrices(path):
 
 @each_framework
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("scheme", ["int4:axis=out", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["int4:axis=out", "nvfp4", "nf4"])
 def test_every_matrix_is_stored_as_codes_and_comes_back(f, kind, scheme, path):
     model = prepared(f, kind, scheme, "uint8")
     f.q.save_packed(model, path)
@@ -114,6 +117,39 @@ def test_a_weight_that_is_read_under_a_rules_name_stays_in_float(f, path):
     model, fresh = (f.q.prepare(Parent(key), "int4") for key in (0, 1))
     f.q.save_packed(model, path)
     assert_same_bits(outputs(f, f.q.load_packed(fresh, path)), outputs(f, model))
+
+
+def test_paddles_lstm_with_projections_has_its_weights_once(path):
+    """It lists the weights of the cells that it calls, and older files go by those names."""
+
+    def lstm():
+        return PADDLE.nn.LSTM(16, 8, proj_size=4)
+
+    def result(model):
+        return PADDLE.array(model(batch(PADDLE))[0])
+
+    model = PADDLE.q.prepare(lstm(), "int4")
+    expected = result(model)
+    PADDLE.q.save_packed(model, path)
+    assert not float_matrices(path)
+    np.testing.assert_array_equal(result(PADDLE.q.load_packed(lstm(), path)), expected)
+    PADDLE.q.unprepare(model, rounded=True)
+    np.testing.assert_array_equal(result(model), expected)
+    assert model.weight_ih_l0 is model[0].cell.weight_ih
+
+    header = {"framework": "paddle", "views": {}, "quantizers": {}}
+    packed.write(path, dict(model.named_parameters()), {"model": json.dumps(header)})
+    assert "weight_ih_l0" in fq.load_packed(path)
+    np.testing.assert_array_equal(result(PADDLE.q.load_packed(lstm(), path)), expected)
+
+
+def test_bfloat16_is_what_safetensors_calls_so(path):
+    x = torch.linspace(-3, 5, 8).bfloat16()
+    q = fq.quantize(x.float(), "int4:block=4,scale_format=bfloat16")
+    fq.save_packed({"x": x, "q": q}, path)
+    stored = safetensors.torch.load_file(path)
+    torch.testing.assert_close(stored["x"], x, rtol=0, atol=0)
+    torch.testing.assert_close(stored["q:scale"], q.scale.bfloat16(), rtol=0, atol=0)
 
 
 def old_model(f):

@@ -177,7 +177,7 @@ def test_a_checkpoint_is_refused_for_another_scheme_and_taken_in_shards():
 @each_framework
 @pytest.mark.parametrize("kind", ["checkpoint", "packed"])
 def test_version_3_keeps_opening(f, kind):
-    """Both hold a linear layer of eight weights, 0 to 7 over 4, that are pinned to a scale of 0.75."""
+    """Both hold a linear layer whose weights, 0 to 7 over 4, are pinned to a scale of 0.75."""
     scheme = "int4:block=4,scale_format=bfloat16"
     layer, ours = f.q.prepare(f.nn.Linear(8, 1), scheme), "torch" if f is TORCH else "paddle"
     if kind == "packed":
