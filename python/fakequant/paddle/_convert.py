@@ -112,9 +112,9 @@ def _levels(weight: Tensor, rounding: Rounding) -> Tensor:
     viewed = values if groups is None else _as_matrix(values, groups)
     range: Any = rounding.range
     shape = rounding.scheme._native.scale_shape(viewed.shape)
-    levels = quantize(viewed, rounding.scheme, range=range.reshape(shape)).codes
+    levels: Tensor = quantize(viewed, rounding.scheme, range=range.reshape(shape)).codes
     levels = levels if groups is None else _from_matrix(levels, values.shape, groups)
-    levels = levels if isinstance(format, IntFormat) else levels.view(str(format))
+    levels = levels if isinstance(format, IntFormat) else levels.view(getattr(paddle, str(format)))
     return levels.astype("float32").masked_fill(is_nan, math.nan) if is_nan.any() else levels
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -46,7 +46,7 @@ class Deployable(Quantizer):
         """An integer's bits, or float8's exponent and mantissa bits."""
         scheme = self._settings.scheme
         if self._rounds_as_qat():
-            wide = IntFormat(scheme.format.bits)
+            wide = IntFormat(cast(IntFormat, scheme.format).bits)
             scheme = dataclasses.replace(scheme, format=wide, rounding="nearest_even")
         if (bits := stock_bit_length(scheme)) is None:
             raise ValueError(
@@ -67,7 +67,7 @@ class Deployable(Quantizer):
     def _final_range(self, weight: Tensor | None) -> Tensor | None:
         """The range to deploy, or None if it is found anew for each input."""
         if self._pins:
-            found: Any = self.pinned_range
+            found: Any = self._pinned(weight)["range"]
         elif weight is not None and self._follows_weight():
             # A range does not depend on the format, and this one has a code for NaN.
             scheme = Scheme("float8_e5m2", axis=self._plan.axis, arithmetic="paddle")

@@ -87,13 +87,13 @@ def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
     if not isinstance(state_dict, Mapping):
         raise _checks.wrong_type("state_dict", "a dict, as paddle.load gives", state_dict)
     if isinstance(model, paddle.DataParallel):
-        model = next(model.children())
+        (model,) = model.children()
     quantizers = find_quantizers(model.named_sublayers(include_self=True, remove_duplicate=False))
     # paddle.save adds this table of names, and only paddle.load takes it out again.
     names = [_checks.text("a key", key) for key in state_dict if key != _NAME_TABLE]
     # A quanter's entry comes before that of the observer which is wrapped around it.
     keys = {_plain(key): key for key in sorted(names, key=lambda key: "_ma_output" not in key)}
-    state, given, unmatched = model.state_dict(), dict[int, Any](), []
+    state, given, unmatched = dict[str, Any](model.state_dict()), dict[int, Any](), []
     for key, own in state.items():
         if key.rpartition(".")[0] not in quantizers:
             with naming("load", key):
@@ -108,7 +108,7 @@ def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
         with naming("load", name):
             entries = from_qat(quantizer, name, theirs)
             checkpoint.migrated(quantizer, entries)
-            ranges = entries.get("range")
+            ranges = entries.get("range", np.zeros(0))
             if not np.array_equal(given.setdefault(id(quantizer), ranges), ranges):
                 raise ValueError("the checkpoint gives the layers that share it different ranges")
         state |= {f"{name}.{each}": values for each, values in entries.items()}
