@@ -255,9 +255,9 @@ def weights_read(named: Named, *, only_calls: bool = False) -> set[int]:
         id(each): id(layer) for _, layer in named for each in vars(layer).get("_adapters", ())
     }
     found = set()
-    for name, reading in (
-        (name, readings[name]) for name, each in named if id(each) not in adapted
-    ):
+    for name, reading in readings.items():
+        if id(layers[name]) in adapted:
+            continue
         found |= reading.read_in_calls if only_calls else reading.read
         if reading.untold:
             handled = reading.handled or readings[name.rpartition(".")[0]].handled

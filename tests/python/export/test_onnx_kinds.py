@@ -62,6 +62,10 @@ def test_a_language_model_with_experts_and_lora_at_any_length(tmp_path):
     )
     lora = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"])
     model = Logits(peft.get_peft_model(transformers.MixtralForCausalLM(config), lora)).eval()
+    # Products of codes alone would lie on ties, which the engine's last bits would decide.
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            nn.init.uniform_(parameter, 0.5, 1.5)
     include = {"embedding": "int4", "attention": "int4:axis=1", "kv_cache": "int4:block=4"}
     fqt.prepare(model, "int4", include=include, share=[("*.k_proj", "*.v_proj")])
     example, free = torch.randint(32, (2, 5)), torch.export.Dim.AUTO
