@@ -35,7 +35,7 @@ def largest(tensors: Sequence[Tensor], groups: Iterable[Any]) -> list[Tensor]:
 
 
 def is_split(tensor: Tensor) -> bool:
-    return bool(tensor.is_dist()) and not all(each.is_replicated() for each in tensor.placements)
+    return tensor.is_dist() and not all(p.is_replicated() for p in tensor.placements or ())
 
 
 def check_not_split(layer: nn.Layer) -> None:

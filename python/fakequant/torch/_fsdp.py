@@ -16,6 +16,7 @@ from .._layers.watch import name_of
 from .._model.patterns import Named
 from .._model.ranks import TENSOR_PARALLEL, observing
 from . import _compat
+from ._layers import FakeQuantize
 from ._optimizers import OPTIMIZERS
 from ._shards import is_sharded, largest, whole
 
@@ -35,7 +36,7 @@ def groups(layers: Iterable[nn.Module]) -> list[Any]:
     layers = list(layers)
     meshes = [mesh for unit in units(layers) for mesh in _compat.meshes(unit)]
     # These may be all that shows of a unit around the layers.
-    meshes += [q._shard.mesh for q in layers if isinstance(q, Quantizer) and q._shard]  # type: ignore[attr-defined]
+    meshes += [q._shard.mesh for q in layers if isinstance(q, FakeQuantize) and q._shard]
     mesh = max(meshes, key=lambda each: each.size(), default=None)
     return mesh.get_all_groups() if mesh is not None and mesh.size() > 1 else []
 
@@ -107,7 +108,7 @@ def check_new_parameter(layer: nn.Module, parameter: Any) -> None:
 def check_still_whole(model: nn.Module) -> None:
     """transformers splits layers without a word, and lends their calls plain tensors."""
     for name, layer in model.named_modules():
-        if isinstance(layer, Prepared) and _is_split(layer):
+        if _is_split(layer) and isinstance(layer, Prepared):
             raise ValueError(f"{name or 'the model'}: {TENSOR_PARALLEL}")
 
 
