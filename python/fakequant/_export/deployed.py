@@ -115,7 +115,7 @@ class DeployedSite:
         peers = self.quantizer._peers
         tensors = [(each.layer, each.name) for each in peers] + [(self.row.layer, self.row.key)]
         if self.quantizer._observer == "learned":
-            tensors += [(each.quantizer, "range") for each in (*peers, self)]
+            tensors += [(q, "range") for q in (self.quantizer, *(p.quantizer for p in peers))]
         return self._model.whole([each for each in tensors if each[0] is not None])
 
     def codes(self) -> Codes:

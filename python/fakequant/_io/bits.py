@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import _core
-from .files import Array
+from .._tensors.arrays import Array
 
 
 def packed_size(count: int, format: _core.Format) -> int:

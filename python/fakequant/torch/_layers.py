@@ -170,7 +170,8 @@ class FakeQuantize(Standalone, _compat.StatefulModule):
 
     def _change(self) -> Tensor:
         if self._shard is None:
-            return super()._change()
+            change: Tensor = super()._change()
+            return change
         range = (self.range if self._shard.is_current else self._shard.with_gradient()).float()
         return range - self._constant(range)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import onnx_ir as ir
-from onnxscript import opset21 as op
+from onnxscript import opset21
 from torch import nn
 
 from .._layers.prepared import Prepared
@@ -16,7 +16,7 @@ def _grouped_product(
     rows: Any, weight: Any, offs: Any, bias: Any = None, out_dtype: Any = None
 ) -> Any:
     """Each expert's matrix multiplies its own run of the rows."""
-
+    op: Any = opset21
     if (len(rows.shape), len(weight.shape), bias, out_dtype) != (2, 3, None, None):
         raise NotImplementedError("a grouped product needs a matrix and a stack, and no options")
 
@@ -56,7 +56,7 @@ def adapt(model: nn.Module) -> list[str]:
 
     for name, layer in model.named_modules():
         _compat.group_experts(layer)
-        if isinstance(layer, Prepared):
+        if issubclass(type(layer), Prepared):
             layer.register_forward_pre_hook(partial(lambda name, *_: inside.append(name), name))
             layer.register_forward_hook(leave)
     return inside
