@@ -15,7 +15,7 @@ export CMAKE_ARGS
 MAKEFLAGS += --no-print-directory
 
 .PHONY: build build-tests demo test test-cpp test-python test-debug test-asan test-tsan test-arm \
-  test-fuzz test-install test-huge bench lint lint-python lint-cpp
+  test-fuzz test-install test-oldest-torch test-huge bench lint lint-python lint-cpp
 
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
@@ -86,6 +86,18 @@ test-fuzz:
 
 test-install: .venv/test.installed
 	CMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) "$(BIN)/pytest" -m huge tests/python/huge/test_install.py
+
+# The oldest PyTorch that pyproject.toml allows, with what it needs, goes before that of .venv.
+OLDEST_TORCH := $(shell sed -n 's/^torch = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+TORCH_TESTS ?= $(addprefix tests/python/,tensors/test_gradients.py tensors/test_layouts.py \
+  tensors/test_unusual_inputs.py pytorch layers model export/test_onnx.py export/test_packed_models.py)
+build/torch-%/installed: | .venv/test.installed
+	"$(BIN)/pip" install --upgrade --no-compile --target $(@D) 'torch==$*.*'
+	touch $@
+
+test-oldest-torch: build build/torch-$(OLDEST_TORCH)/installed
+	$(IN_VENV) OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/build/torch-$(OLDEST_TORCH)" \
+	  pytest -q -n $(JOBS) --dist loadfile $(TORCH_TESTS)
 
 test-huge: .venv/test.installed build
 	$(IN_VENV) pytest -m huge tests/python/huge/test_index.py tests/python/huge/test_sweep.py

@@ -224,8 +224,10 @@ decltype(kFunction) Guard() {
 #undef PD_KERNEL
 #undef PD_INFER_SHAPE
 #undef PD_INFER_DTYPE
+// NOLINTBEGIN(bugprone-macro-parentheses): `kind` is a template
 #define FAKEQUANT_GUARD(kind, ...) \
   ::fakequant::pd::detail::Guard<::fakequant::pd::detail::kind<&__VA_ARGS__>>()
+// NOLINTEND(bugprone-macro-parentheses)
 #define PD_KERNEL(...) FAKEQUANT_GUARD(kKernel, __VA_ARGS__)
 #define PD_INFER_SHAPE(...) FAKEQUANT_GUARD(kInferShape, __VA_ARGS__)
 #define PD_INFER_DTYPE(...) FAKEQUANT_GUARD(kInferDtype, __VA_ARGS__)
