@@ -1,11 +1,11 @@
 """The sites of attention. Each quantizer is given (batch, heads, tokens, channels)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._layers.prepared import Prepared
 from .._layers.site import Site
-from .patterns import Named, join
+from .patterns import Named, join, lineage
 
 LEAVE_OUT = "Leave it out with overrides={name: {'attention': None, 'kv_cache': None}}."
 
@@ -65,6 +65,19 @@ def missed(named: Named) -> dict[str, str]:
         for site, quantizer in _quantizers(layer)
         if _was_missed(quantizer)
     }
+
+
+def passed_over(named: Named, resembles: Callable[[Any], bool]) -> dict[str, str]:
+    """For `summary`, if any attention is rounded: the layers that may compute some in float."""
+    covered = {name for name, layer in named if _quantizers(layer)}
+    found, around = {}, {each for name in covered for each in lineage(name)}
+    # From the inside out, so that a wrapper is not listed too.
+    for name, layer in reversed(named) if covered else ():
+        if name not in around and covered.isdisjoint(lineage(name)) and resembles(layer):
+            why = "is excluded, or shows no softmax between two products"
+            found[join(name, "attention")] = f"{type(layer).__name__} {why}"
+            around.update(lineage(name))
+    return dict(reversed(found.items()))
 
 
 def check_found(layers: Iterable[Any]) -> None:

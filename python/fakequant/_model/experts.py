@@ -7,12 +7,13 @@ import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._layers.site import Site
 from .framework import Framework
 from .products import products
-from .rules import own_class
+from .rules import INNER_INPUT, own_class
 
 # Attributes that hold a size. Not hidden_size, which some mean as the one and some as the other.
 _WIDTH = re.compile(r"in(put)?_(features|size|dim)|d_model|(model_|embed_)?dim|n_embd")
@@ -23,11 +24,8 @@ _DOWN = re.compile(r"down|out|2$|2_|^w_?o$")
 _ROUTER = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
 _INPUTS = re.compile(r"x|h|inputs?|tokens|hidden(_states?)?")
 
-_REMEDY = "; see register_rule"
-_UNTOLD = "the scheme needs to know its axes, which the layer does not tell" + _REMEDY
-_INSIDE = "no rule reaches this input, which lies inside the layer's forward" + _REMEDY
-INNER_INPUT = Site("input", "input", {"in": -1}, obstacle=_INSIDE)
-DOWN_INPUT = Site("input", "down_input", {"in": -1}, obstacle=_INSIDE)
+_UNTOLD = "the scheme needs to know its axes, which the layer does not tell; see register_rule"
+DOWN_INPUT = replace(INNER_INPUT, name="down_input")
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -159,7 +157,7 @@ def expert_sites(
     count, readings = _only(shape[0] for shape in stacks.values()), _readings(stacks)
     is_block = any(each.down and each.is_uniform and each.width != each.inner for each in readings)
     is_named = re.search("[Ee]xpert|Mo[Ee]", " ".join([kind, *stacks]))
-    if count is None or not (count in counts or (not counts and (is_named or is_block))):
+    if count is None or (counts and count not in counts):
         return None
     inside = _inside(framework, layer)
     routers = {
@@ -167,6 +165,8 @@ def expert_sites(
         for key, shape in {**weights, **inside}.items()
         if len(shape) == 2 and count in shape and _ROUTER.search(key)
     }
+    if not (counts or is_named or is_block or any("rout" in key for key in routers)):
+        return None
     widths = _sizes(layer, _WIDTH) | {sum(shape) - count for shape in routers.values()}
     told = _told(framework, layer) | ({} if out_first is None else dict.fromkeys(stacks, out_first))
     readings = [r for r in readings if all(told.get(k, v) == v for k, v in r.out_first.items())]

@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from typing import Any
 
 # A parameter's last axes: "in", "out", and "expert" for what holds experts, groups or heads.
 Axes = tuple[str, ...]
@@ -12,8 +12,8 @@ _OUT_IN, _IN_OUT = ("out", "in"), ("in", "out")
 _FRAMEWORKS = ("torch", "paddle")
 # For each function, the position of its left operand. The right one follows.
 _PRODUCTS = {"matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
-_CASTS = ("float", "to", "type", "type_as", "astype", "cast", "contiguous")
-_TRANSPOSES = ("T", "mT", "t", "transpose")
+CASTS = ("float", "to", "type", "type_as", "astype", "cast", "contiguous")
+TRANSPOSES = ("T", "mT", "t", "transpose")
 
 
 def _operand(node: ast.expr, axes: Axes) -> Iterator[tuple[str, Axes]]:
@@ -23,9 +23,9 @@ def _operand(node: ast.expr, axes: Axes) -> Iterator[tuple[str, Axes]]:
             yield name, axes
         case ast.Subscript(inner) | ast.Call(ast.Attribute() as inner):
             yield from _operand(inner, axes)
-        case ast.Attribute(inner, step) if step in _CASTS:
+        case ast.Attribute(inner, step) if step in CASTS:
             yield from _operand(inner, axes)
-        case ast.Attribute(inner, step) if step in _TRANSPOSES:
+        case ast.Attribute(inner, step) if step in TRANSPOSES:
             yield from _operand(inner, (*axes[:-2], *axes[:-3:-1]))
 
 
@@ -56,6 +56,16 @@ def _multiplied(node: ast.AST, linear: Axes) -> Iterator[tuple[str, Axes]]:
             yield from _einsum(equation, operands)
 
 
+def syntax(method: Any) -> ast.AST:
+    """Empty for what is no function, or was typed at a prompt and so has no source."""
+    try:
+        source = inspect.getsource(method) if inspect.isfunction(method) else ""
+        # An indented method needs a statement around it.
+        return ast.parse("if 1:\n" * source[:1].isspace() + source)
+    except (OSError, SyntaxError):
+        return ast.parse("")
+
+
 @functools.lru_cache(maxsize=1024)
 def products(kind: type, for_paddle: bool = False) -> Mapping[str, Axes]:
     """By the names of attributes. It leaves out one that is multiplied in two ways."""
@@ -63,11 +73,7 @@ def products(kind: type, for_paddle: bool = False) -> Mapping[str, Axes]:
     own = (each for each in kind.__mro__ if each.__module__.partition(".")[0] not in _FRAMEWORKS)
     members = {name: each for base in reversed([*own]) for name, each in vars(base).items()}
     for method in (each for name, each in members.items() if "init" not in name):
-        # A class that was typed at a prompt has no source.
-        with suppress(OSError, SyntaxError):
-            source = inspect.getsource(method) if inspect.isfunction(method) else ""
-            # An indented method needs a statement around it.
-            for node in ast.walk(ast.parse("if 1:\n" * source[:1].isspace() + source)):
-                for name, axes in _multiplied(node, _IN_OUT if for_paddle else _OUT_IN):
-                    found.setdefault(name, set()).add(axes)
+        for node in ast.walk(syntax(method)):
+            for name, axes in _multiplied(node, _IN_OUT if for_paddle else _OUT_IN):
+                found.setdefault(name, set()).add(axes)
     return {name: ways.pop() for name, ways in found.items() if len(ways) == 1}

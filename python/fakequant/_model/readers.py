@@ -21,7 +21,7 @@ from .patterns import Named, inside
 # These call their sublayers, or `prepare` knows that they do not.
 _KNOWN = ("torch", "paddle", "numpy", "accelerate", "fakequant")
 # What says nothing of a tensor's values.
-_FACTS = frozenset(
+FACTS = frozenset(
     (
         *("dtype", "device", "place", "shape", "size", "ndim", "dim", "numel", "is_cuda"),
         *("grad", "requires_grad", "stop_gradient", "new_zeros", "new_ones", "new_empty"),
@@ -71,7 +71,7 @@ def _paths(code: CodeType) -> list[_Path]:
 def _asks_only_facts(code: CodeType, index: int) -> bool:
     """Of the weights that this path lists. Most such code wants the dtype or the device of one."""
     paths, arguments = _paths(code), code.co_varnames[: code.co_argcount]
-    facts = [each for each in paths if not _FACTS.isdisjoint(each.attributes[:1])]
+    facts = [each for each in paths if not FACTS.isdisjoint(each.attributes[:1])]
     if any(each.variable is None and each in facts for each in paths[index + 1 : index + 2]):
         return True
     others = (each.variable for each in paths if each not in facts)
@@ -189,7 +189,7 @@ class _Reading:
         last = ""
         for index, name in enumerate(path.attributes):
             if name in self._names and name not in self._children.get(id(value), ()):
-                if _FACTS.isdisjoint([*path.attributes[:1], *path.attributes[index:][:2]]):
+                if FACTS.isdisjoint([*path.attributes[:1], *path.attributes[index:][:2]]):
                     if id(value) in self._children and name in _keys(value):
                         self.read.add(id(value))
                     elif value is _UNKNOWN and follows:
@@ -230,6 +230,22 @@ def read_in_forward(named: Named, readers: Iterable[str]) -> dict[str, set[int]]
     """For each of `readers`, the ids of the layers whose weight a call of it is seen to read."""
     layers, children = dict(named), _children(named)
     return {name: _Reading(layers[name], children).read_in_forward for name in readers}
+
+
+def read_in_float(named: Named) -> dict[int, str]:
+    """By a layer's id, the class of another whose call is seen to read its unrounded weight."""
+    children, found = _children(named), {}
+    adapters = {id(each) for _, layer in named for each in vars(layer).get("_adapters", ())}
+    for _, layer in named:
+        if children[id(layer)] and id(layer) not in adapters and _runs_own_code(type(layer)):
+            read = _Reading(layer, children).read_in_forward - _shown(layer)
+            found.update(dict.fromkeys(read, type(layer).__name__))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs_own_code(kind: type) -> bool:
+    return any(_own_function(vars(each).get("forward")) for each in kind.__mro__)
 
 
 def may_read(named: Named, readers: Iterable[str]) -> dict[str, set[int]]:

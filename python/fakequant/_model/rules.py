@@ -9,8 +9,11 @@ from .._layers.prepared import Anchor, Prepared, Run
 from .._layers.site import Site
 from .framework import Framework
 from .patterns import Named
+from .subclasses import roundable
 
 REPLACED = "its forward has been replaced"
+_INSIDE = "no rule reaches this input, which lies inside the layer's forward; see register_rule"
+INNER_INPUT = Site("input", "input", {"in": -1}, obstacle=_INSIDE)
 
 
 class Coverage(NamedTuple):
@@ -56,12 +59,13 @@ class Rules:
         self._rules: dict[type | str, list[tuple[Rule, bool]]] = {}
         # Finds attention in a layer of any class, beside the sites that the class's rule names.
         self.attention: Callable[[Any], Coverage | None] = lambda layer: None
+        self.resembles_attention: Callable[[Any], bool] = lambda layer: False
 
     def add(self, rule: Rule, *kinds: type | str, any_forward: bool = False) -> None:
         """A class of a library that we do not import is given as "module.Name".
 
         A subclass that has a `forward` of its own may compute anything, so it stays in float
-        unless `any_forward`.
+        unless `any_forward`, or it is a linear or convolution layer whose code tells.
         """
         for kind in kinds:
             self._rules.setdefault(kind, []).insert(0, (rule, any_forward))
@@ -98,9 +102,18 @@ class Rules:
         return found
 
 
+def _reach(framework: Framework, layer: Any) -> str | None:
+    """How much of its rule holds for a subclass that has a `forward` of its own."""
+    stock = framework.stock_class(layer)
+    reach = roundable(own_class(framework, layer), stock) if stock else None
+    # Another library may keep its codes there.
+    return reach if reach and "float" in str(layer.weight.dtype).lower() else None
+
+
 def _apply(framework: Framework, candidates: list[tuple[Rule, bool]], layer: Any) -> Any:
     for rule, is_trusted in candidates:
-        if not is_trusted:
+        reach = "all" if is_trusted else _reach(framework, layer)
+        if reach is None:
             return f"{type(layer).__name__} has a forward of its own"
         result = rule(layer)
         if isinstance(result, str):
@@ -109,7 +122,9 @@ def _apply(framework: Framework, candidates: list[tuple[Rule, bool]], layer: Any
             continue
         if framework.inner_forward(layer) != MethodType(type(layer).forward, layer):
             return REPLACED
-        return result if isinstance(result, Coverage) else Coverage(result)
+        result = result if isinstance(result, Coverage) else Coverage(result)
+        weights = (each for each in result.sites if each.role == "weight")
+        return result if reach == "all" else result._replace(sites=[INNER_INPUT, *weights])
     return None
 
 

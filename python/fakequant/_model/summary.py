@@ -11,6 +11,7 @@ from .._layers.quantizer import Quantizer
 from . import attention
 from .framework import Framework
 from .patterns import Named, join, lineage
+from .readers import read_in_float
 from .rules import REPLACED, Coverage, Rules
 from .sites import table, tensor_name
 
@@ -155,7 +156,7 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
                 sizes[id(parameter)] = math.prod(shape)
                 is_matrix[id(parameter)] = sum(each > 1 for each in shape) > 1
 
-    left, rounded = {}, 0
+    left, rounded, readers = {}, 0, read_in_float(named)
     for parameter, names in holders.items():
         in_use = [name.rpartition(".")[0] for name in names if _weight_name(name) in quantized]
         is_rounded = bool(in_use)
@@ -165,13 +166,15 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
             # A layer may list a sublayer's parameter, as a Paddle LSTM does those of its cells.
             is_alias = any(at in lineage(owner) or owner in lineage(at) for at in in_use)
             is_alias = is_alias and not isinstance(found.get(id(layers.get(owner))), Coverage)
+            if weight in quantized and (reader := readers.get(id(layers.get(owner)))):
+                left[name], is_rounded = f"{reader} also reads it, in float", False
             if weight in quantized or is_alias or (_is_bias(key) and not is_matrix[parameter]):
                 continue
             layer = layers.get(owner, layers[name.rpartition(".")[0]])
             left[name] = idle.get(weight) or _reason(found.get(id(layer)), layer, key)
             is_rounded = False
         rounded += sizes[parameter] * is_rounded
-    left |= attention.missed(named)
+    left |= attention.missed(named) | attention.passed_over(named, rules.resembles_attention)
     if any(name.rpartition(".")[2] == "input" for name in quantized):
         left |= _inputs_left(named, found)
     return Summary(quantized, left, confirmed, sum(sizes.values()), rounded)

@@ -122,3 +122,4 @@ def _attention(layer: Any) -> Coverage | None:
 
 
 MODELS.rules.attention = _attention
+MODELS.rules.resembles_attention = code.resembles_attention

@@ -6,6 +6,7 @@ Quantizers must exist before the first run, for checkpoints and optimizers to fi
 import dis
 import functools
 import inspect
+import re
 import sys
 from collections import Counter
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -23,6 +24,7 @@ OPAQUE = (
     *("flash_attn_func", "flash_attn_varlen_func", "flash_attn_qkvpacked_func"),
 )
 _PRODUCTS = ("@", "matmul", "mm", "bmm", "baddbmm", "einsum")
+_SOFTMAXES = ("softmax", "Softmax", "log_softmax", "LogSoftmax")
 _LOADS = ("GLOBAL", "ATTR", "METHOD", "SUPER_ATTR", "DEREF")
 _NAMING = {"IMPORT_FROM", *(f"LOAD_{each}" for each in _LOADS)}
 # Their functions go by their names, and are not read.
@@ -38,11 +40,19 @@ def count_products(names: Names) -> int:
 
 def shows_attention(names: Names) -> bool:
     is_fused = "scaled_dot_product_attention" in names or MULTIHEAD in names
-    return is_fused or ("softmax" in names and count_products(names) > 1)
+    return is_fused or (any(each in names for each in _SOFTMAXES) and count_products(names) > 1)
 
 
 def is_attention(names: Names) -> bool:
     return shows_attention(names) or any(each in names for each in OPAQUE)
+
+
+def resembles_attention(layer: nn.Module) -> bool:
+    """Such as linear attention, or one with a softmax that is written out."""
+    names = names_in(layer)
+    is_named = re.search("Attention|Attn", _class(layer).__name__) is not None
+    products = count_products(names)
+    return is_named or products > 1 or (products > 0 and any(e in names for e in _SOFTMAXES))
 
 
 def is_step(layer: nn.Module) -> bool:
@@ -98,6 +108,8 @@ class _Reader:
         self._seen[function] = Counter()
         own, scope = _mentions(function.__code__), _scope(function)
         names = own + self.read(vars(function).get("__wrapped__"))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            names += self._called(default, "") if inspect.isroutine(default) else Counter()
         owners = [each for each in scope.values() if isinstance(each, ModuleType | type)]
         owners += [_class(self._attributes[name]) for name in own if name in self._attributes]
         spaces = [{**vars(each), "forward": None} for each in owners if not _is_foreign(each)]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._layers.site import Site
-from .._model.experts import DOWN_INPUT, INNER_INPUT, expert_sites
+from .._model.experts import DOWN_INPUT, expert_sites
 from .._model.products import products
-from .._model.rules import Coverage, own_class
+from .._model.rules import INNER_INPUT, Coverage, own_class
 from . import _compat
 from ._prepare import MODELS, TORCH
 

@@ -441,3 +441,18 @@ def test_recomputed_and_compiled_calls_equal_plain_ones():
             call(twin, x * scale).square().sum().backward()
         results.append((twin.state_dict(), [each.grad for each in twin.parameters()]))
     assert_close(results[1:], results[:1] * 2)
+
+
+def test_summary_lists_attention_that_shows_no_softmax():
+    class LinearAttention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = torch.nn.Linear(8, 24)
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).relu().chunk(3, -1)
+            return q @ (k.mT @ v)
+
+    model = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 8), LinearAttention())
+    fqt.prepare(model, "int8", "int8", include="attention")
+    assert fqt.summary(model).left["1.attention"].startswith("LinearAttention is excluded, or")

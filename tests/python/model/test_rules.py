@@ -285,6 +285,15 @@ def test_the_same_call_prepares_a_layer_that_has_appeared(f):
         f.q.prepare(model, BLOCKS, "int8")
 
 
+@each_framework
+def test_a_layer_that_has_appeared_in_evaluation_learns_no_range_from_test_data(f):
+    model = f.q.prepare(f.nn.Sequential(f.nn.Linear(8, 8)), None, "int8")
+    model.eval()
+    model.append(f.nn.Linear(8, 2))
+    f.q.prepare(model, None, "int8")(f.tensor(normal(2, 8)))
+    assert not f.array(model[1].input_quantizer.count).any()
+
+
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_paddles_static_graphs_round_the_same(full_graph):
     class Model(paddle.nn.Layer):
@@ -304,3 +313,49 @@ def test_paddles_static_graphs_round_the_same(full_graph):
     np.testing.assert_allclose(y.numpy(), expected, 1e-5, 1e-5)
     y.sum().backward()
     assert model.gru.weight_ih_l0.grad.abs().sum() > 0
+
+
+def subclass(f, how):
+    functional = f.nn.functional
+
+    class Cast(f.nn.Linear):
+        def forward(self, x):
+            return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+    class Squashed(f.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.tanh())
+
+    class Masked(f.nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, self.weight * (self.weight > 0).to(x.dtype), self.bias)
+
+    return {"all": Cast, "weight": Squashed, "nothing": Masked}[how](8, 4)
+
+
+@each_framework
+@pytest.mark.parametrize("how", ["all", "weight", "nothing"])
+def test_a_subclass_is_rounded_as_far_as_its_forward_shows(f, how):
+    layer, x = subclass(f, how), normal(3, 8)
+    rounded = lambda values: fq.fake_quantize(values, ROWS)  # noqa: E731
+    twin = with_rounded(f, layer, np.copy if how == "nothing" else rounded)
+    expected = twin(f.tensor(rounded(x) if how == "all" else x))
+    model = f.q.prepare(f.nn.Sequential(layer, f.nn.Linear(4, 4)), ROWS, ROWS, observer="dynamic")
+    assert_same_bits(f.array(layer(f.tensor(x))), f.array(expected))
+    left = {"all": [], "weight": ["0.input"], "nothing": ["0.weight"]}[how]
+    assert list(f.q.summary(model).left) == left
+
+
+@each_framework
+def test_a_weight_that_is_also_read_in_float_does_not_count_as_rounded(f):
+    class Autoencoder(f.Layer):
+        def __init__(self):
+            super().__init__()
+            self.encoder = f.nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.encoder(x) @ self.encoder.weight
+
+    summary = f.q.summary(f.q.prepare(Autoencoder(), ROWS))
+    assert summary.left == {"encoder.weight": "Autoencoder also reads it, in float"}
+    assert summary.rounded == 0
