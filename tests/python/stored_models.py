@@ -68,3 +68,13 @@ def whole(f):
     f.q.freeze_observers(model[3])
     f.q.enable_quantization(model[4], False)
     return model
+
+
+def sequence_model(f):
+    """Takes (n, 5, 4). Only its feed-forward layers were rounded when its files were written."""
+    nn, first = f.nn, {"batch_first": True} if f is TORCH else {}
+    block = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, **first)
+    model = nn.Sequential(block, nn.Linear(4, 4), nn.LSTM(4, 4, **first))
+    for key, parameter in enumerate(model.parameters()):
+        f.assign(parameter, 0.3 * normal(*parameter.shape, key=key))
+    return f.q.prepare(model, "int4:axis=out", "int8")

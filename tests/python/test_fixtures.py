@@ -15,7 +15,7 @@ import pytest
 import reference
 import stored_models as stored
 import torch
-from layers.frameworks import PADDLE, TORCH, each_framework
+from layers.frameworks import PADDLE, TORCH, each_framework, normal
 from paddle.quantization import QAT, QuantConfig
 from paddle_plugin.helpers import assert_same, every_operator
 
@@ -161,6 +161,34 @@ def test_an_unversioned_checkpoint_gives_its_outputs(f, case, recorded):
     # Its groups no longer share their ranges, so it trains on with finer ones.
     if case != "grouped":
         assert_as_recorded(f, twin, recorded, f"{case}.resumed")
+
+
+@each_framework
+@pytest.mark.parametrize("kind", ["checkpoint", "calibration"])
+def test_layers_that_were_in_float_when_a_file_was_written_stay_so(f, kind):
+    model, name = stored.sequence_model(f), stored.name_of(f)
+    if kind == "calibration":
+        f.q.load_calibration(model, stored.FOLDER / f"sequence.{name}.calibration.safetensors")
+    elif f is TORCH:
+        f.load(model, torch.load(stored.FOLDER / "sequence.pt"))
+    else:
+        f.load(model, paddle.load(str(stored.FOLDER / "sequence.pdparams")))
+    twin = stored.sequence_model(f)
+    f.load(twin, model.state_dict())
+    for each in model, twin:
+        each.eval()
+        y = each(f.tensor(normal(2, 5, 4, key=9)))[0]
+        np.testing.assert_allclose(
+            f.array(y), np.load(stored.FOLDER / "sequence.npz")[name], 0, 1e-6
+        )
+    assert f.q.summary(model).left["2.weight_hh_l0"] == "turned off"
+
+
+def test_a_part_of_a_checkpoint_turns_no_other_layer_off():
+    model = stored.sequence_model(TORCH)
+    part = {key: each for key, each in model.state_dict().items() if key.startswith("1.")}
+    assert "2.input_quantizer.range" in model.load_state_dict(part, strict=False).missing_keys
+    assert model[2].input_quantizer.enabled
 
 
 def test_paddles_high_level_model_loads_an_unversioned_checkpoint(recorded):

@@ -13,7 +13,17 @@ PACKAGE = Path(__file__).parents[2] / "python" / "fakequant"
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 FRAMEWORKS = {"torch", "paddle"}
 # Each imports only from itself and from those before it. The other top-level modules come first.
-ORDER = "_tensors _calibrator _io _layers _model _algorithms _export _analysis _cli".split()
+ORDER = [
+    "_tensors",
+    "_calibrator",
+    "_io",
+    "_layers",
+    "_model",
+    "_algorithms",
+    "_export",
+    "_analysis",
+    "_cli",
+]
 ON_TOP = {*FRAMEWORKS, "__init__", "__main__"}
 PRIVATE = re.compile(r"_(?!\w*__$)\w+")
 # Paddle documents none of these, though they have no underscore.

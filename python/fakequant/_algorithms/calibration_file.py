@@ -115,6 +115,10 @@ def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
         for name, each in everyone.items()
         if each._observer_if(held=name in schemes) != "dynamic"
     }
+    # A file from before `prepare` covered these layers is of a model that had them in float.
+    late = {name for name, each in everyone.items() if each._is_late}
+    in_float = late if late & quantizers.keys() and late.isdisjoint(schemes) else set()
+    quantizers = {name: each for name, each in quantizers.items() if name not in in_float}
     faults = [f"has no ranges for {name!r}" for name in quantizers if name not in schemes][:1]
     for name in [name for name in schemes if name not in quantizers][:1]:
         faults.append(f"has ranges for {name!r}, where the model keeps none")
@@ -123,6 +127,7 @@ def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
     with all_or_nothing(everyone.values()):
         for name in everyone.keys() - quantizers.keys():
             everyone[name]._hold(False)
+            everyone[name].enabled &= name not in in_float
         for name, quantizer in quantizers.items():
             with naming(f"load {path} into", name):
                 _load_layer(name, quantizer, schemes[name], tensors)

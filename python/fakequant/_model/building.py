@@ -15,8 +15,8 @@ from .patterns import lineage
 
 
 class Builder:
-    def __init__(self, framework: Framework, layers: Mapping[str, Any]) -> None:
-        self._framework, self._layers = framework, layers
+    def __init__(self, framework: Framework, layers: Mapping[str, Any], is_repeat: bool) -> None:
+        self._framework, self._layers, self._is_repeat = framework, layers, is_repeat
         self._plans: dict[tuple[Any, ...], tuple[Settings, Plan]] = {}
         self._devices: dict[str, Any] = {}
         self._first: dict[tuple[Any, ...], Quantizer] = {}
@@ -81,7 +81,9 @@ class Builder:
             built = self._build(name, site, settings)
         except ValueError as error:
             raise ValueError(f"cannot prepare {name or 'the model'}: {error}") from None
-        training = self._layers[name].training
+        # A layer that has just been made is in training, though the model around it may not be.
+        around = lineage(name) if self._is_repeat else [name]
+        training = all(self._layers[each].training for each in around)
         for each in [built, *built] if isinstance(built, PerExpert) else [built]:
             vars(each)["training"] = training
         return built

@@ -28,6 +28,11 @@ def settings_of(quantizer: Any) -> Settings | None:
     return getattr(quantizer, "_settings", None)
 
 
+def _flat(built: Iterable[Any]) -> list[Any]:
+    lists = (each if isinstance(each, PerExpert) else [each] for each in built if each is not None)
+    return [quantizer for each in lists for quantizer in each]
+
+
 def output_owners(named: Named) -> Named:
     # By name, since a compiler's wrapper shows the attributes of the layer inside it.
     layers, paths = dict(named), (name.rpartition(".") for name, _ in named)
@@ -38,11 +43,11 @@ class Preparation:
     def __init__(self, framework: Framework, rules: Rules, named: Named, options: Options) -> None:
         self._framework, self._named, self._defaults = framework, named, options
         self._finder = Finder(named)
-        self._builder = Builder(framework, self._finder.layers)
         self._rules, self.found = rules, rules.survey(framework, named)
         # The first name of each layer, by its id.
         self._names = {id(layer): name for name, layer in reversed(named)}
         self._old = {id(layer): name for name, layer in named if isinstance(layer, Prepared)}
+        self._builder = Builder(framework, self._finder.layers, is_repeat=bool(self._old))
         self._embeddings: set[int] = set()
         self._extras: set[str | None] = set()
         self.built: dict[int, tuple[str, Any, dict[str, Any]]] = {}
@@ -120,6 +125,7 @@ class Preparation:
             name = self._names[key]
             self._add_layer(name, finder.layers[name], options)
         self._add_needed(covered)
+        self._mark_late()
         self._cover_readers(left)
 
     def _add_needed(self, covered: Iterable[int]) -> None:
@@ -132,6 +138,16 @@ class Preparation:
             for inner in self.coverage(layer).brings if key in self.built else ():
                 if self.coverage(inner).run and id(inner) not in self._old:
                     self.built.setdefault(id(inner), (self._names[id(inner)], inner, {}))
+
+    def _mark_late(self) -> None:
+        coverages = {key: self.coverage(layer) for key, (_, layer, _) in self.built.items()}
+        served = {id(child) for each in coverages.values() for child in each.serves}
+        for key, (_, layer, own) in self.built.items():
+            stock = self._framework.stock_class(layer)
+            if key in served or not stock or type(layer).forward is not stock.forward:
+                usual = [own.get(s.name) for s in coverages[key].sites if s.include is None]
+                for quantizer in _flat(usual):
+                    vars(quantizer)["_is_late"] = True
 
     def _add_layer(self, name: str, layer: Any, options: Options) -> None:
         chosen = [(site, options.settings(site)) for site in self.coverage(layer).sites]
@@ -232,5 +248,4 @@ class Preparation:
 
     def quantizers(self) -> list[Any]:
         new = [each for _, _, own in self.built.values() for each in own.values()]
-        new += [each for _, each in self.outputs]
-        return [q for each in new for q in (each if isinstance(each, PerExpert) else [each])]
+        return _flat([*new, *(each for _, each in self.outputs)])

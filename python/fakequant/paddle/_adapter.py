@@ -8,7 +8,6 @@ import sys
 from typing import Any
 
 import numpy as np
-
 import paddle
 
 from .. import _checks

@@ -228,7 +228,13 @@ class PaddleQuantizer(Deployable, ExactState):
         keys = {name: prefix + name for name in (*self._entries, *QAT_ENTRIES)}
         if not by_structure:
             keys = {name: state[key].name for name, key in keys.items() if key in state}
-        self._receive(state, prefix, {n: source[key] for n, key in keys.items() if key in source})
+        found = {name: source[key] for name, key in keys.items() if key in source}
+        if self._is_late and not found and by_structure and checkpoint.is_version_1(source):
+            self._load(checkpoint.turned_off(self))
+            for name in self._entries:
+                state.pop(prefix + name, None)
+        else:
+            self._receive(state, prefix, found)
 
 
 @force_dynamic

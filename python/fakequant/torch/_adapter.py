@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
-
-import torch
 
 from .. import _checks, _core
 from .._formats import native_format

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from torch.autograd import forward_ad
-
 import torch
+from torch.autograd import forward_ad
 
 from .._tensors.adapters import NUMBER_TYPES, Call, Scales, Tensor
 from ._compat import (

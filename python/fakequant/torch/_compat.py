@@ -266,6 +266,12 @@ def remove_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
             hooks.pop(key, None)
 
 
+def remove_load_hook(layer: Any, function: Callable[..., Any]) -> None:
+    hooks = layer._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is function]:
+        del hooks[key]
+
+
 def own_sublayers(layer: Any) -> dict[str, Any]:
     """The module's very dict."""
     return layer._modules  # type: ignore[no-any-return]

@@ -3,9 +3,8 @@
 import functools
 from typing import Any
 
-from torch.compiler import is_compiling
-
 import torch
+from torch.compiler import is_compiling
 
 from .. import _core
 from .._tensors.adapters import Call, Tensor

@@ -4,11 +4,10 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from torch.utils.module_tracker import ModuleTracker
-from torch.utils.weak import WeakIdKeyDictionary
-
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
 from .._layers.calls import Calls, sample_indices

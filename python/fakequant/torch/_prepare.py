@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._layers.checkpoint import is_version_1, turned_off
 from .._layers.experts import PerExpert
 from .._layers.prepared import OUTPUT_SLOT, Derived, Prepared, quantize_output
 from .._layers.quantizer import Quantizer
@@ -66,6 +67,14 @@ def _note_first_run(model: nn.Module, inputs: Any, output: Any) -> None:
         _fsdp.check_still_whole(model)
         note_run(model.modules())
         _compat.remove_hooks(model, _note_first_run)
+
+
+def _complete_version_1(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook on the model, since torch shows each quantizer only its own entries."""
+    for name, each in model.named_modules(remove_duplicate=False) if is_version_1(state) else ():
+        at = f"{prefix}{name}."
+        if isinstance(each, Quantizer) and each._is_late and f"{at}range" not in state:
+            state.update({at + key: torch.tensor(value) for key, value in turned_off(each).items()})
 
 
 class _Torch:
@@ -219,6 +228,8 @@ class _Torch:
 
     def close_shortcuts(self, named: Named) -> None:
         model = named[0][1]
+        if any(isinstance(each, Quantizer) and each._is_late for _, each in named):
+            self.unwrapped(model).register_load_state_dict_pre_hook(_complete_version_1)
         if isinstance(model, Prepared):
             # It may be part of a transformer that we are not shown.
             model.register_forward_pre_hook(_keep_slow_path)
@@ -234,6 +245,7 @@ class _Torch:
     def open_shortcuts(self, named: Named) -> None:
         for _, layer in named:
             _compat.remove_hooks(layer, _keep_slow_path, _note_first_run, _fsdp.after_call)
+            _compat.remove_load_hook(layer, _complete_version_1)
             if vars(layer).pop("_used_nested_tensor", False):
                 vars(layer).update(use_nested_tensor=True)
 

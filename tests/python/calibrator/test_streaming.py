@@ -232,7 +232,7 @@ def test_a_stored_calibrator_still_opens():
         (("int8", 1), None, TypeError, "method must be a string"),
         (("mxfp4",), None, ValueError, "nothing to calibrate.*mxfp4"),
         (("int4:block=32", "mse"), None, ValueError, "nothing to calibrate"),
-        (("int8:axis=out",), None, ValueError, "axis 'out' or 'in' needs a layer"),
+        (("int8:axis=out",), None, ValueError, "a named axis needs a layer"),
         (("nvfp4", "mse"), None, ValueError, "'mse' cannot choose a tensor scale"),
         (("nvfp4", "kl"), None, ValueError, "'kl' needs.*nvfp4"),
         (("float8_e4m3fn", "kl"), None, ValueError, "'kl' needs a symmetric integer"),

@@ -77,6 +77,15 @@ def test_an_observer_keeps_the_range_that_the_rule_computes(f, scheme, observer)
     assert_same_bits(f.array(layer(f.tensor(later))), expected)
 
 
+@each_framework
+@pytest.mark.parametrize("scheme", ["ternary", "binary:axis=in", "int4:scale_rule=signed"])
+def test_shared_scales_are_those_of_the_fused_weight(f, scheme):
+    model = f.q.prepare(f.nn.Sequential(linear(f, 0), linear(f, 1)), scheme, share=[("0", "1")])
+    fused = np.vstack([normal(6, 128, key=key) for key in (0, 1)])
+    expected = reference.fake_quantize(fused, scheme.replace("axis=in", "axis=1"))
+    assert_same_bits(np.vstack([rounded_weight(f, each) for each in model]), expected)
+
+
 def test_a_table_survives_each_frameworks_graph(tmp_path):
     values, book = normal(4, 32), fq.Scheme(OWN).format
     expected = reference.fake_quantize(reference.cast(values, OWN), f"{OWN}:block=8")

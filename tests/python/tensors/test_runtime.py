@@ -147,15 +147,6 @@ def test_the_gil_is_released(function):
     assert caught.is_set()
 
 
-def test_numpy_use_imports_no_framework():
-    source = """
-import sys, numpy, fakequant as fq
-fq.dequantize(fq.quantize(fq.cast(numpy.ones(32), "int4"), "mxfp4:rounding=stochastic"))
-print(sorted({"torch", "paddle"} & set(sys.modules)))
-"""
-    assert run_python(source) == "[]"
-
-
 def test_contiguous_input_needs_only_scales_and_a_fixed_scratch():
     source = """
 import json, re, numpy as np, fakequant as fq
