@@ -26,7 +26,7 @@ def _inputs(framework: Framework, layer: Any, found: object) -> list[Site]:
 
 
 def _watch(probe: Probe, at: int, layer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
-    x = (*args, *kwargs.values(), *[None] * at)[at]
+    x: Any = (*args, *kwargs.values(), *[None] * at)[at]
     if not is_tensor(x):
         probe.reason = f"a {type(x).__name__}, not a tensor"
         return

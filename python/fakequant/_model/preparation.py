@@ -159,10 +159,7 @@ class Preparation:
         self._extras.update(site.include for site, settings in chosen if settings)
         if id(layer) in self._old:
             for site, settings in chosen:
-                if (
-                    settings_of(getattr(layer, Anchor(site.role, site.name).slot, None))
-                    != settings
-                ):
+                if settings_of(getattr(layer, Anchor(site.role, site.name).slot, None)) != settings:
                     raise _prepared_already(name)
         elif own := {s.name: self._builder.build(name, s, each) for s, each in chosen if each}:
             self.built[id(layer)] = name, layer, own

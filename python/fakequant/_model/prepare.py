@@ -1,6 +1,5 @@
 """The public functions that change a model, and change it back."""
 
-import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,7 +22,6 @@ _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
 
 
-@functools.lru_cache(maxsize=1024)
 def _may_go_around(kind: type) -> bool:
     """Whether we do not know a layer of this class to call its sublayers."""
     owner = next(each for each in kind.__mro__ if "forward" in vars(each))
@@ -164,8 +162,8 @@ class Models(Generic[_Layer]):
         outputs = {id(layer): layer for layer, _ in preparation.outputs}
         classes = []
         for key, layer in (outputs | {k: each[1] for k, each in preparation.built.items()}).items():
-            own = framework.own_class(layer)
-            plain, mixins, *rest = vars(own).get("_recipe", (own, ()))
+            kind = framework.own_class(layer)
+            plain, mixins, *rest = vars(kind).get("_recipe", (kind, ()))
             if key in outputs:
                 mixins = (*mixins, *framework.output_mixins(layer))
             if key in preparation.built:
@@ -196,7 +194,7 @@ class Models(Generic[_Layer]):
                     framework.add(layer, anchor.slot, own[anchor.name])
                 else:
                     vars(layer)[anchor.slot] = None
-        may_go_around = any(_may_go_around(type(layer)) for _, layer in named)
+        may_go_around = any(map(_may_go_around, {type(layer) for _, layer in named}))
         for layer, derived in classes:
             framework.set_class(layer, derived)
         framework.open_shortcuts(named)

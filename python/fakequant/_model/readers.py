@@ -237,9 +237,10 @@ def read_in_float(named: Named) -> dict[int, str]:
     children, found = _children(named), {}
     adapters = {id(each) for _, layer in named for each in vars(layer).get("_adapters", ())}
     for _, layer in named:
-        if children[id(layer)] and id(layer) not in adapters and _runs_own_code(type(layer)):
+        kind: type = type(layer)
+        if children[id(layer)] and id(layer) not in adapters and _runs_own_code(kind):
             read = _Reading(layer, children).read_in_forward - _shown(layer)
-            found.update(dict.fromkeys(read, type(layer).__name__))
+            found.update(dict.fromkeys(read, kind.__name__))
     return found
 
 

@@ -80,12 +80,12 @@ def shared(
     sites_of: Callable[[Any], Iterable[Site]],
 ) -> list[list[Peer]]:
     """`old` are the ids of layers that were prepared before."""
-    groups, taken = [], set()
+    groups, taken = list[list[Peer]](), set[int]()
     for names in _families(share, finder):
         inside = {name: finder.within([name]) for name in names}
         if not any(key in built for keys in inside.values() for key in keys):
             continue
-        members = []
+        members: list[tuple[str, Any, dict[str, Any]]] = []
         for name, keys in inside.items():
             if not keys.isdisjoint(old):
                 raise ValueError(f"{name} is prepared already, so new layers cannot share with it")

@@ -91,7 +91,7 @@ def roundable(kind: type, stock: type) -> Literal["all", "weight"] | None:
             named = (each.attr for each in ast.walk(found) if isinstance(each, ast.Attribute))
             names += [each for each in dict.fromkeys(named) if each not in names]
     nodes = [node for each in functions for node in _uses(each)]
-    weights = {found[1] for each in nodes if (found := _product(each))}
+    weights = {product[1] for each in nodes if (product := _product(each))}
     if not weights or any(_is_own(each, "weight") and each not in weights for each in nodes):
         return None
     return "all" if all(_is_all(e) for e in functions if e.name == "forward") else "weight"

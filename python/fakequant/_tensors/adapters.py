@@ -56,7 +56,7 @@ class Adapter(ABC):
     def dtype_name(self, dtype: Any) -> str:
         """NumPy's name for one of the framework's dtypes."""
 
-    def check(self, name: str, tensor: Tensor) -> None:  # noqa: B027
+    def check(self, name: str, tensor: Tensor, /) -> None:  # noqa: B027
         """Refuses a tensor that has no values. A lazy or nested one lacks even a shape."""
 
     def takes(self, x: Tensor, call: Call) -> bool:

@@ -17,6 +17,7 @@ from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.framework import EagerParamBase
 from paddle.base.framework import in_dygraph_mode as in_dygraph_mode
+from paddle.base.framework import in_pir_mode as in_pir_mode
 from paddle.base.proto import framework_pb2
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
@@ -36,7 +37,7 @@ is_tracing: Callable[[], bool] = in_to_static_mode
 # A tensor in a static graph.
 Value = core.pir.Value
 register_operators = load_op_meta_info_and_register_op
-run_operator = core.pir.ops._run_custom_op
+run_operator: Callable[..., list[Tensor]] = core.pir.ops._run_custom_op
 
 
 def skip_modules(names: list[str]) -> None:

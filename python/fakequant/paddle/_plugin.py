@@ -70,7 +70,7 @@ def keeping_dtypes() -> AbstractContextManager[Any]:
     return paddle.amp.auto_cast(enable=False) if _compat.amp_casts_all() else nullcontext()
 
 
-def check_tensor(name: str, value: object) -> None:
+def check_tensor(name: str, value: object, /) -> None:
     """Refuses what Paddle would crash on: no tensor, or a sparse, distributed or freed one."""
     if isinstance(value, paddle.Tensor):
         compiled.check_readable(name, value)
@@ -83,18 +83,17 @@ def check_tensor(name: str, value: object) -> None:
 @unified
 def run(name: str, options: str, *inputs: Any) -> list[Tensor]:
     """Call an operator with its inputs in their registered order. The first is never optional."""
-    outputs: list[Tensor]
     # The leading inputs that get a gradient, which only the first output can give them.
     names, differentiable, is_identity, has_is_test = _describe(name)
     x, is_eager = inputs[0], in_dygraph_mode()
     if is_eager and (is_identity or not any(map(needs_grad, inputs[:differentiable]))):
-        outputs = compiled.execute(name, options, *inputs)
+        outputs: list[Tensor] = compiled.execute(name, options, *inputs)
         if is_identity and needs_grad(x):
             # Paddle's own entry takes twenty times as long, and a PyLayer crashes in the second
             # backward pass of a retained graph.
             outputs[0] = _compat.whole_view(compiled.stand_in(x, outputs[0]))
         return outputs
-    if not (is_eager or paddle.framework.in_pir_mode()):
+    if not (is_eager or _compat.in_pir_mode()):
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")
     for index, (argument, value) in enumerate(zip(names.split(), inputs, strict=True)):
         if value is not None or index == 0:

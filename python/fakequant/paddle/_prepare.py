@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
-from paddle.distributed.fleet.meta_parallel import ShardingParallel
+from paddle.distributed.fleet.meta_parallel.sharding_parallel import ShardingParallel
 from paddle.incubate.nn import FusedLinear
 from paddle.nn.quant import quant_layers
 from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter

@@ -55,7 +55,7 @@ class _Eager(Memory, Adapter):
             check_memory(Scales._fields[index], value)
             if value.requires_grad or value.is_neg() or needs_grad(value):
                 return False
-        return x.is_cpu and _core.scales_fit(x.shape, call.scheme._native, call.given)  # type: ignore[no-any-return]
+        return x.is_cpu and _core.scales_fit(x.shape, call.scheme._native, call.given)
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
@@ -160,7 +160,7 @@ class _Traced(Adapter):
 
     def quantize_gradient(self, x: Tensor, call: Call) -> Tensor:
         _autograd.check_gradient_scales(call.given)
-        is_exported = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        is_exported = torch.compiler.is_exporting() or _compat.is_script_tracing()
         if is_exported and torch.onnx.is_in_onnx_export():
             return x.clone()  # ONNX has no backward pass.
         return _library.quantize_gradient(x, *scheme_arguments(call))

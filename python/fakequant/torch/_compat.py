@@ -162,7 +162,7 @@ def loose_attributes(layer: Any) -> list[Any]:
 
 
 def own_entries(layer: Any) -> dict[str, Any]:
-    """Not state_dict, which takes in the sublayers, and in a sharded model waits for other ranks."""
+    """Not state_dict, which takes in the sublayers, and if sharded waits for other ranks."""
     entries: dict[str, Any] = {}
     layer._save_to_state_dict(entries, "", True)
     return entries
@@ -194,7 +194,8 @@ def recomputation() -> Any:
     """Changes within a checkpointed function, of either kind. A compiled graph needs no look."""
     if torch.compiler.is_compiling():
         return None
-    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch._C._is_fwd_grad_enabled(), hooks
 
 
 def attention_implementation(layer: Any) -> Any:
@@ -209,7 +210,7 @@ def experts_implementation(layer: Any) -> str | None:
 
 
 def follow_gate(layer: Any, then: Callable[[Any], Any]) -> None:
-    """For a throwaway copy of transformers' experts: `then` gets what their down projection takes."""
+    """For a throwaway copy of transformers' experts: `then` gets their down projection's input."""
     name = "_apply_gate" if layer.has_gate else "act_fn"
     gate = getattr(layer, name)
     layer.__dict__[name] = lambda x: then(gate(x))

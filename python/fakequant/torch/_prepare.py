@@ -227,7 +227,7 @@ class _Torch:
         _compat.remove_hooks(layer, quantize_output)
 
     def close_shortcuts(self, named: Named) -> None:
-        model = named[0][1]
+        model: nn.Module = named[0][1]
         if any(isinstance(each, Quantizer) and each._is_late for _, each in named):
             self.unwrapped(model).register_load_state_dict_pre_hook(_complete_version_1)
         if isinstance(model, Prepared):
@@ -246,14 +246,14 @@ class _Torch:
         for _, layer in named:
             _compat.remove_hooks(layer, _keep_slow_path, _note_first_run, _fsdp.after_call)
             _compat.remove_load_hook(layer, _complete_version_1)
-            if vars(layer).pop("_used_nested_tensor", False):
-                vars(layer).update(use_nested_tensor=True)
+            if layer.__dict__.pop("_used_nested_tensor", False):
+                layer.use_nested_tensor = True
 
     def unwrapped(self, model: Any) -> Any:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             return self.unwrapped(model.module)
         tuners = sys.modules.get("peft.tuners.tuners_utils")
-        if isinstance(model, getattr(tuners, "BaseTunerLayer", ())):
+        if tuners and isinstance(model, tuners.BaseTunerLayer):
             return model.get_base_layer()  # What is left of it after merging.
         inner = _compat.inside_compiled(model)
         return model if inner is None else self.unwrapped(inner)
