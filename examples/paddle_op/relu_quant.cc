@@ -1,4 +1,5 @@
-// A Paddle operator: ReLU, then fake quantization with a given range, for any scheme.
+// A Paddle operator: ReLU, then fake quantization with a given range, for a symmetric scheme.
+// Stochastic rounding would also need a new seed for each call.
 
 #include <fakequant/paddle.h>
 
