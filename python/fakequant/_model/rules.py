@@ -104,10 +104,13 @@ class Rules:
 
 def _reach(framework: Framework, layer: Any) -> str | None:
     """How much of its rule holds for a subclass that has a `forward` of its own."""
-    stock = framework.stock_class(layer)
-    reach = roundable(own_class(framework, layer), stock) if stock else None
+    kind, stock = own_class(framework, layer), framework.stock_class(layer)
+    # For either layout, since only a layer that passes is sure to have a weight that tells.
+    reach = [roundable(kind, stock, out_first) for out_first in (False, True) if stock]
     # Another library may keep its codes there.
-    return reach if reach and "float" in str(layer.weight.dtype).lower() else None
+    if any(reach) and "float" in str(layer.weight.dtype).lower():
+        return reach[framework.geometry(layer).out_first]
+    return None
 
 
 def _apply(framework: Framework, candidates: list[tuple[Rule, bool]], layer: Any) -> Any:

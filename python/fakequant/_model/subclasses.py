@@ -10,7 +10,7 @@ from typing import Any, Literal
 from .products import CASTS, TRANSPOSES, syntax
 from .readers import FACTS
 
-_PRODUCT = re.compile(r"_?(linear|matmul|conv(_forward|_?(transpose)?\dd\w*))")
+_PRODUCT = re.compile(r"linear|matmul|_conv_forward|conv(_transpose)?\dd(_transpose|_same)?")
 # What leaves rounded values rounded, and their axes in place.
 _HARMLESS = (*CASTS, "pad")
 
@@ -46,6 +46,22 @@ def _product(node: ast.AST) -> tuple[ast.AST, ast.AST | None] | None:
     return (x, own) if _is_own(own, "weight") else None
 
 
+def _keeps_axes(product: ast.AST, weight: ast.AST | None, stock: type, out_first: bool) -> bool:
+    """Whether it sums over the axis of the weight that the stock layer does."""
+    if weight is None:
+        return True
+    name = ast.unparse(product.func) if isinstance(product, ast.Call) else "matmul"
+    steps = (each for each in ast.walk(product) if isinstance(each, ast.Attribute))
+    flips = sum(e.attr in TRANSPOSES and _behind(e, CASTS + TRANSPOSES) is weight for e in steps)
+    if not name.endswith("matmul"):
+        is_transposed = "Transpose" in stock.__name__
+        return not flips and ("transpose" in name) == is_transposed
+    # Paddle's takes transposes as further arguments.
+    more = [*getattr(product, "args", ())[2:], *getattr(product, "keywords", ())]
+    given = [ast.unparse(each) for each in more]
+    return given in ([], ["transpose_y=True"]) and (flips + len(given)) % 2 == out_first
+
+
 def _uses(tree: ast.AST) -> Iterator[ast.AST]:
     """Its nodes, less those that ask only for a shape, a type or the like."""
     if not (isinstance(tree, ast.Attribute) and tree.attr in FACTS):
@@ -72,9 +88,11 @@ def _is_all(function: ast.FunctionDef) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def roundable(kind: type, stock: type) -> Literal["all", "weight"] | None:
+def roundable(kind: type, stock: type, out_first: bool) -> Literal["all", "weight"] | None:
     """None if the weight may be changed or used otherwise, as by a mask or another quantizer."""
     own = [each for each in kind.__mro__ if each not in stock.__mro__]
+    if any(_PRODUCT.fullmatch(name) for each in own for name in vars(each)):
+        return None  # A product of its own, which may do anything with the weight.
     names, functions = ["forward"], list[Any]()
     for name in names:
         for member in (vars(each).get(name) for each in own):
@@ -91,7 +109,8 @@ def roundable(kind: type, stock: type) -> Literal["all", "weight"] | None:
             named = (each.attr for each in ast.walk(found) if isinstance(each, ast.Attribute))
             names += [each for each in dict.fromkeys(named) if each not in names]
     nodes = [node for each in functions for node in _uses(each)]
-    weights = {product[1] for each in nodes if (product := _product(each))}
+    products = {each: product[1] for each in nodes if (product := _product(each))}
+    weights = {each for at, each in products.items() if _keeps_axes(at, each, stock, out_first)}
     if not weights or any(_is_own(each, "weight") and each not in weights for each in nodes):
         return None
     return "all" if all(_is_all(e) for e in functions if e.name == "forward") else "weight"

@@ -342,8 +342,44 @@ def test_a_subclass_is_rounded_as_far_as_its_forward_shows(f, how):
     expected = twin(f.tensor(rounded(x) if how == "all" else x))
     model = f.q.prepare(f.nn.Sequential(layer, f.nn.Linear(4, 4)), ROWS, ROWS, observer="dynamic")
     assert_same_bits(f.array(layer(f.tensor(x))), f.array(expected))
+    model(f.tensor(x))
     left = {"all": [], "weight": ["0.input"], "nothing": ["0.weight"]}[how]
     assert list(f.q.summary(model).left) == left
+
+
+@each_framework
+def test_a_subclass_that_sums_over_another_axis_stays_in_float(f):
+    class Plain(f.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight
+
+    class Transposed(f.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T.to(x.dtype)
+
+    class Flagged(paddle.nn.Linear):
+        def forward(self, x):
+            return paddle.matmul(x, self.weight, transpose_y=True)
+
+    class Upward(torch.nn.Conv1d):
+        def forward(self, x):
+            return torch.nn.functional.conv_transpose1d(x, self.weight)
+
+    last = Upward(4, 4, 1) if f is TORCH else Flagged(4, 4)
+    model = f.q.prepare(f.nn.Sequential(Plain(4, 4), Transposed(4, 4), last), BLOCKS)
+    assert list(f.q.summary(model).quantized) == ["1.weight" if f is TORCH else "0.weight"]
+
+
+def test_a_subclass_that_changes_its_weight_in_its_own_product_stays_in_float():
+    class Standardized(torch.nn.Conv1d):
+        def forward(self, x):
+            return self._conv_forward(x.float(), self.weight, self.bias)
+
+        def _conv_forward(self, x, weight, bias):
+            return torch.nn.functional.conv1d(x, weight / weight.std(), bias)
+
+    model = TORCH.q.prepare(torch.nn.Sequential(Standardized(4, 4, 1), torch.nn.Linear(4, 4)), ROWS)
+    assert list(TORCH.q.summary(model).left) == ["0.weight"]
 
 
 @each_framework
