@@ -85,6 +85,7 @@ std::vector<float> ParseTable(std::string_view text) {
   std::vector<float> values;
   const char* at = text.data() + kCodeBookHead.size();
   for (const char* const last = &text.back(); at <= last;) {
+    if (*at == '+' && at[1] != '-') ++at;  // from_chars takes no plus sign.
     const auto [stop, error] = std::from_chars(at, last, values.emplace_back());
     if (error != std::errc() || *stop != (stop == last ? ')' : ',')) break;
     if (stop == last) return values;

@@ -98,6 +98,10 @@ void Calibration::Check() const {
   const bool small_integer = scheme.format.is_integer() && scheme.format.bits() <= 8;
   refuse(method == CalibrationMethod::kKl && (two_levels || !scheme.symmetric || !small_integer),
          "method 'kl' needs a symmetric integer scheme of up to 8 bits, with no tensor scale");
+  const bool clips = method == CalibrationMethod::kPercentile || method == CalibrationMethod::kKl;
+  refuse(clips && scheme.scale_rule == ScaleRule::kMean,
+         "methods 'percentile' and 'kl' choose where to clip, which is not the mean magnitude "
+         "that this scheme needs; use 'abs_max' or 'mse'");
   if (method == CalibrationMethod::kPercentile) host::CheckPercentile(percentile);
 }
 

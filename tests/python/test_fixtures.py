@@ -184,6 +184,18 @@ def test_layers_that_were_in_float_when_a_file_was_written_stay_so(f, kind):
     assert f.q.summary(model).left["2.weight_hh_l0"] == "turned off"
 
 
+def test_paddles_other_linear_layers_were_in_float_too():
+    def model(**options):
+        layers = paddle.nn.Linear(2, 2), paddle.compat.nn.Linear(2, 2)
+        return fqp.prepare(paddle.nn.Sequential(*layers), "int2", "int8", **options)
+
+    old, new, x = model(exclude="1"), model(), paddle.to_tensor(X)
+    old(x)
+    later = "share", "_extra_state"
+    PADDLE.load(new, {k: each for k, each in old.state_dict().items() if not k.endswith(later)})
+    assert_same(new.eval()(x), old.eval()(x))
+
+
 def test_a_part_of_a_checkpoint_turns_no_other_layer_off():
     model = stored.sequence_model(TORCH)
     part = {key: each for key, each in model.state_dict().items() if key.startswith("1.")}

@@ -13,6 +13,8 @@ class Framework(Protocol):
     # Its FakeQuantize, and its PerExpert.
     quantizer_type: Any
     experts_type: Any
+    # The linear layers that version 1 of checkpoints had in float.
+    late_classes: tuple[type, ...]
 
     def named_layers(self, model: Any) -> Named:
         """The model and all its sublayers, each under every name that it has."""

@@ -144,7 +144,8 @@ class Preparation:
         served = {id(child) for each in coverages.values() for child in each.serves}
         for key, (_, layer, own) in self.built.items():
             stock = self._framework.stock_class(layer)
-            if key in served or not stock or type(layer).forward is not stock.forward:
+            is_late = key in served or not stock or stock in self._framework.late_classes
+            if is_late or type(layer).forward is not stock.forward:
                 usual = [own.get(s.name) for s in coverages[key].sites if s.include is None]
                 for quantizer in _flat(usual):
                     vars(quantizer)["_is_late"] = True

@@ -84,6 +84,7 @@ def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> Any:
 
 class _Paddle:
     quantizer_type, experts_type = FakeQuantize, Experts
+    late_classes: tuple[type, ...] = _LINEAR[1:]
 
     def named_layers(self, model: nn.Layer) -> Named:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))

@@ -79,6 +79,7 @@ def _complete_version_1(model: nn.Module, state: dict[str, Any], prefix: str, *_
 
 class _Torch:
     quantizer_type, experts_type = FakeQuantize, Experts
+    late_classes: tuple[type, ...] = ()
 
     def named_layers(self, model: nn.Module) -> Named:
         return list(model.named_modules(remove_duplicate=False))
@@ -228,7 +229,7 @@ class _Torch:
 
     def close_shortcuts(self, named: Named) -> None:
         model: nn.Module = named[0][1]
-        if any(isinstance(each, Quantizer) and each._is_late for _, each in named):
+        if any(isinstance(each, Quantizer) and each._is_late for each in model.modules()):
             self.unwrapped(model).register_load_state_dict_pre_hook(_complete_version_1)
         if isinstance(model, Prepared):
             # It may be part of a transformer that we are not shown.

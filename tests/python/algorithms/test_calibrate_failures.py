@@ -58,7 +58,7 @@ def test_a_failure_leaves_the_model_as_it_was(f, fail, error, moment, monkeypatc
 
     if moment == "storing":
         ranges = "fakequant._algorithms.calibrate.start_from"
-        store = fq._layers.calibrate.start_from
+        store = fq._algorithms.calibrate.start_from
         monkeypatch.setattr(ranges, lambda q, r: store(q, r) if q in model else fail())
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -91,7 +91,7 @@ def interrupt_at_edge(index):
 @each_framework
 def test_gradients_stay_on_wherever_control_c_falls(f, monkeypatch):
     # The compilers' own switches are not under test, and must not stay off for other tests.
-    framework = (fqt if f is TORCH else fqp)._prepare.MODELS._framework
+    framework = (fqt if f is TORCH else fqp)._prepare.MODELS.framework
     monkeypatch.setattr(framework, "uncompiled", nullcontext)
     is_grad_enabled = (torch if f is TORCH else paddle).is_grad_enabled
     inside = []

@@ -87,20 +87,18 @@ def test_autocast_rounds_the_float32_weight():
     assert {each.grad.dtype for each in model.parameters()} == {torch.float32}
 
 
-def test_attention_is_listed_as_left_and_the_fast_path_is_closed():
+def test_an_encoders_fast_path_is_closed():
     torch.manual_seed(0)
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 1)
     rounded, x = copy.deepcopy(model), torch.randn(2, 3, 8)
-    for layer in rounded.layers[0].linear1, rounded.layers[0].linear2:
-        layer.weight.data = fq.fake_quantize(layer.weight.data, "int2")
+    for weight in (each for each in rounded.parameters() if each.ndim == 2):
+        weight.data = fq.fake_quantize(weight.data, "int2")
     padding = torch.tensor([[False, False, True]] * 2)
     fqt.prepare(model.eval(), weight="int2")
     with torch.no_grad():
         y = model(x, src_key_padding_mask=padding)
     torch.testing.assert_close(y, rounded(x, src_key_padding_mask=padding))
-    left = fqt.summary(model).left
-    assert left["layers.0.self_attn.out_proj.weight"] == "MultiheadAttention does not call it"
-    assert "layers.0.self_attn.in_proj_weight" in left
+    assert fqt.summary(model).left == {}
     assert fqt.unprepare(model).use_nested_tensor
     assert not any(layer._forward_pre_hooks for layer in model.modules())
 

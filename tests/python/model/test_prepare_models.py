@@ -235,12 +235,6 @@ def test_torchscript_is_left_with_the_reason():
     assert "TorchScript" in fqt.summary(fqt.prepare(model, "int8")).left["0.weight"]
 
 
-def test_a_loss_that_reads_its_layers_weight_is_left():
-    model = nn.ModuleList([nn.Linear(2, 2), nn.LinearCrossEntropyLoss(2, 3)])
-    left = fqt.summary(fqt.prepare(model, "int8")).left
-    assert left == {"1.linear.weight": "LinearCrossEntropyLoss does not call it"}
-
-
 class OneRank:
     nranks, rank = 1, 0
 

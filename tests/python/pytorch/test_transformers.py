@@ -2,9 +2,11 @@
 
 import copy
 import json
+from pathlib import Path
 
 import fakequant as fq
 import fakequant.torch as fqt
+import numpy as np
 import peft
 import pytest
 import torch
@@ -69,6 +71,12 @@ def test_weights_that_no_linear_layer_multiplies_are_rounded(kind, options, own)
     torch.testing.assert_close(logits(fqt.prepare(model, "int3")), logits(expected))
     assert "it has not been called" not in fqt.summary(model).left.values()
     torch.testing.assert_close(logits(fqt.unprepare(model, rounded=True)), logits(expected))
+
+
+def test_a_folder_of_version_1_gives_its_logits():
+    folder = Path(__file__).parents[1] / "fixtures" / "pretrained_v1"
+    y = AutoModelForCausalLM.from_pretrained(folder)(torch.arange(8)[None]).logits
+    torch.testing.assert_close(y, torch.tensor(np.load(folder / "logits.npy")))
 
 
 def test_a_layer_that_is_read_and_called_keeps_its_input_rounded():

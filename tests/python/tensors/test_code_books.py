@@ -31,6 +31,12 @@ def test_any_table_survives_text_and_pickling():
         assert pickle.loads(pickle.dumps(book)) == scheme.format == book
 
 
+def test_a_value_may_have_a_plus_sign():
+    assert fq.Scheme("codebook(-1,+1)").format.values == (-1, 1)
+    with pytest.raises(ValueError, match="written with numbers"):
+        fq.Scheme("codebook(+-1,1)")
+
+
 @pytest.mark.parametrize(
     ("values", "error", "message"),
     [
@@ -116,6 +122,12 @@ def test_calibration_by_default_finds_the_rules_own_range():
     calibrator = fq.Calibrator("ternary:axis=0")
     calibrator.update(x)
     np.testing.assert_allclose(calibrator.result().range, np.abs(x).mean(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["percentile", "kl"])
+def test_a_method_that_clips_cannot_find_a_mean(method):
+    with pytest.raises(ValueError, match="not the mean magnitude"):
+        fq.Calibrator("ternary", method)
 
 
 def test_a_calibrated_scale_is_that_of_the_calibrated_range():

@@ -65,6 +65,8 @@ def views(draw, x):
 def is_in_format(values, format):
     """Whether each lies within the format's range, on a whole multiple of its binade's step."""
     values = values.astype(np.float64)
+    if isinstance(format, reference.books.CodeBook):
+        return np.isin(values, format.values)
     exponents = 0
     if not format.is_integer:
         exponents = np.maximum(np.frexp(values)[1] - 1, 1 - format.bias) - format.mantissa_bits
