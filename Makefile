@@ -91,13 +91,17 @@ test-install: .venv/test.installed
 OLDEST_TORCH := $(shell sed -n 's/^torch = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 TORCH_TESTS ?= $(addprefix tests/python/,tensors/test_gradients.py tensors/test_layouts.py \
   tensors/test_unusual_inputs.py pytorch layers model export/test_onnx.py export/test_packed_models.py)
+# It has no LinearCrossEntropyLoss, and two limits that docs/prepare.md gives.
+NEEDS_NEWER_TORCH := a_loss_that_reads or recomputed_and_compiled_calls_equal_plain_ones or \
+  (a_recomputed_block_compiles_whole and learned)
 build/torch-%/installed: | .venv/test.installed
 	"$(BIN)/pip" install --upgrade --no-compile --target $(@D) 'torch==$*.*'
 	touch $@
 
 test-oldest-torch: build build/torch-$(OLDEST_TORCH)/installed
 	$(IN_VENV) OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/build/torch-$(OLDEST_TORCH)" \
-	  pytest -q -n $(JOBS) --dist loadfile $(TORCH_TESTS)
+	  pytest -q -n $(JOBS) --dist loadfile $(TORCH_TESTS) \
+	  -k 'not ($(NEEDS_NEWER_TORCH))'
 
 test-huge: .venv/test.installed build
 	$(IN_VENV) pytest -m huge tests/python/huge/test_index.py tests/python/huge/test_sweep.py

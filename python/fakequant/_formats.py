@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _checks, _core
-from ._tracing import constant
+from ._tracing import constant, fill
 
 
 @constant
@@ -18,19 +18,14 @@ def _integer_name(bits: int, signed: bool, narrow: bool) -> str:
 @constant
 def _float_attributes(exponent: int, mantissa: int, bias: int | None, specials: str) -> Any:
     native = _core.Format.floating(exponent, mantissa, bias, specials)
-    return {
-        "exponent_bits": native.exponent_bits,
-        "mantissa_bits": native.mantissa_bits,
-        "bias": native.bias,
-        "specials": native.specials,
-        "_name": native.name,
-    }
+    fields = "exponent_bits", "mantissa_bits", "bias", "specials"
+    return (*((name, getattr(native, name)) for name in fields), ("_name", native.name))
 
 
 @constant
 def _book_attributes(*values: float) -> Any:
     native = _core.Format.code_book(values)
-    return {"values": tuple(native.values), "_name": native.name}
+    return ("values", tuple(native.values)), ("_name", native.name)
 
 
 @dataclass(frozen=True)
@@ -42,13 +37,11 @@ class IntFormat:
     narrow: bool = False
 
     def __post_init__(self) -> None:
-        vars(self).update(
-            bits=_checks.integer("bits", self.bits, 2, 16),
-            signed=_checks.flag("signed", self.signed),
-            narrow=_checks.flag("narrow", self.narrow),
-        )
+        bits = _checks.integer("bits", self.bits, 2, 16)
+        signed, narrow = _checks.flag("signed", self.signed), _checks.flag("narrow", self.narrow)
+        name = _integer_name(bits, signed, narrow)
         self._name: str
-        vars(self).update(_name=_integer_name(self.bits, self.signed, self.narrow))
+        fill(self, {"bits": bits, "signed": signed, "narrow": narrow, "_name": name}.items())
 
     def __str__(self) -> str:
         return self._name
@@ -75,7 +68,7 @@ class FloatFormat:
             _checks.text("specials", self.specials),
         )
         self._name: str
-        vars(self).update(attributes)
+        fill(self, attributes)
 
     def __str__(self) -> str:
         return self._name
@@ -92,7 +85,7 @@ class CodeBook:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise _checks.wrong_type("values", "a sequence of numbers", self.values)
         self._name: str
-        vars(self).update(_book_attributes(*[_checks.real("each value", each) for each in values]))
+        fill(self, _book_attributes(*[_checks.real("each value", each) for each in values]))
 
     def __str__(self) -> str:
         return self._name

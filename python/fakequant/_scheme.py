@@ -6,15 +6,15 @@ from typing import Any, TypeAlias
 
 from . import _checks, _core
 from ._formats import Format, FormatLike, name_of, public_format
-from ._tracing import constant
+from ._tracing import constant, fill
 
 
 @constant
-def _attributes(text: str) -> dict[str, Any]:
+def _attributes(text: str) -> tuple[tuple[str, Any], ...]:
     native = _core.Scheme.parse(text)
     lengths = tuple(native.block)
     drops_level = native.scale_format == "float8_e4m3fn" and not native.has_tensor_scale
-    return {
+    attributes = {
         "format": public_format(native.format),
         "axis": native.axis,
         "block": lengths if len(lengths) == 2 else next(iter(lengths), None),
@@ -31,6 +31,7 @@ def _attributes(text: str) -> dict[str, Any]:
         # Whether the blocks' scales have a scale for the tensor above them.
         "_has_two_levels": native.has_tensor_scale,
     }
+    return tuple(attributes.items())
 
 
 class _Default(enum.Enum):
@@ -126,7 +127,7 @@ class Scheme:
         # Layers choose for an unsigned format, unless the user has.
         says = isinstance(format, Scheme) and format._says_symmetric
         self._says_symmetric: bool
-        vars(self).update(_attributes(text), _says_symmetric=says or "symmetric" in text.lower())
+        fill(self, [*_attributes(text), ("_says_symmetric", says or "symmetric" in text.lower())])
 
     def __str__(self) -> str:
         return self._text

@@ -1,13 +1,15 @@
 """Lets torch.compile trace code that parses text in the native module, with no import of torch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 R = TypeVar("R")
 
 # The attributes of every such function. fakequant.torch adds the one that its compiler looks for.
 MARKS: dict[str, Any] = {}
+# Whether a compiler is at work that cannot list a `__dict__`. fakequant.torch may replace it.
+is_old_compiler: Callable[[], bool] = bool
 
 
 def constant(function: Callable[..., R]) -> Callable[..., R]:
@@ -34,3 +36,9 @@ def constant(function: Callable[..., R]) -> Callable[..., R]:
         return result
 
     return call
+
+
+def fill(instance: object, attributes: Iterable[tuple[str, object]]) -> None:
+    """For a frozen dataclass. The compiler of torch 2.11 cannot list a dict from `constant`."""
+    for name, value in attributes:
+        object.__setattr__(instance, name, value)

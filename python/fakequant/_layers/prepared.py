@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import _tracing
 from .._tensors.adapters import Tensor
 
 # The sublayer that holds the `quantizer` of a module's output. Calling it changes nothing, since a
@@ -114,8 +115,15 @@ class _Replica:
     """
 
     def __init__(self, layer: Any, weights: dict[str, Any]) -> None:
-        self.__dict__.update(layer.__dict__)
-        self.__dict__.update(weights)
+        if _tracing.is_old_compiler():
+            # `__getattr__` finds the others.
+            for name in self._class_names:
+                if name in layer.__dict__:
+                    self.__dict__[name] = layer.__dict__[name]
+        else:
+            self.__dict__.update(layer.__dict__)
+        for name, weight in weights.items():
+            self.__dict__[name] = weight
         self.__dict__["_original"] = layer
 
     def __getattr__(self, name: str) -> Any:
@@ -188,7 +196,8 @@ def prepared_class(
         members.update(_weights=tuple(weights.items()), _read=read)
         members.update(_anchors=anchors, forward=_rounding_forward(plain, anchors, run))
         # Hides any property of a weight's name.
-        members["_replica"] = type(plain.__name__, (_Replica, plain), dict.fromkeys(weights))
+        own = dict.fromkeys(weights) | {"_class_names": tuple(dir(plain))}
+        members["_replica"] = type(plain.__name__, (_Replica, plain), own)
         if anchors == LINEAR:
             return type(f"Prepared{plain.__name__}", (*mixins, plain), members)
     # Libraries look a layer up by the name of its class.

@@ -31,7 +31,8 @@ def extremes(quantizer: Any, x: Tensor, others: Mapping[int, Tensor] | None = No
     """
     library, plan = quantizer._library, quantizer._plan
     kept = None if quantizer._settings.has_one_group() else plan.axis % x.ndim
-    axes, parts = [axis for axis in range(x.ndim) if axis != kept], list[Tensor]()
+    axes = [axis for axis in range(x.ndim) if axis != kept]
+    parts: list[Tensor] = []
     # No few values have the mean of all.
     by_mean = quantizer._settings.scheme.scale_rule == "mean"
     for peer in quantizer._peers:

@@ -16,14 +16,17 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-from .._tracing import MARKS
+from .. import _tracing
 
 # The native module reads tensors through this table of DLPack's.
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"fakequant needs PyTorch 2.11 or later, but this is {torch.__version__}")
 
 # What torch.compiler.assume_constant_result does, less a second or two of imports.
-MARKS["_dynamo_marked_constant"] = True
+_tracing.MARKS["_dynamo_marked_constant"] = True
+IS_OLD = torch.__version__ < "2.16"
+if IS_OLD:
+    _tracing.is_old_compiler = torch.compiler.is_compiling
 
 # Whether a transform of torch.func is running.
 is_transformed = torch._C._are_functorch_transforms_active
@@ -122,7 +125,10 @@ def is_managed(layer: Any) -> bool:
 
 def meshes(unit: Any) -> list[Any]:
     """Of an FSDPModule. Its parameters do not tell while they are gathered."""
-    return [group.mesh_info.mesh for group in unit._get_fsdp_state()._fsdp_param_groups]
+    state = unit._get_fsdp_state()
+    # In torch 2.11 a unit has at most one group.
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group.mesh_info.mesh for group in groups if group]
 
 
 def own_parameters(layer: Any) -> dict[str, Any]:
@@ -314,8 +320,8 @@ def is_replica(layer: Any) -> bool:
 
 
 def is_script_tracing() -> bool:
-    """torch.compile can follow this, and it is cheaper than `torch.jit.is_tracing`."""
-    return torch._C._is_tracing()
+    """It is cheaper than `torch.jit.is_tracing`."""
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
 def makes_fake_tensors() -> bool:

@@ -175,6 +175,8 @@ class _Torch:
     def before_change(self, named: Named, new: list[Quantizer]) -> None:
         _offload.check_room(named, new)
         _fsdp.check_room(named, new)
+        if _compat.IS_OLD and _compat.has_compiler():
+            torch.compiler.reset()  # Its guards miss the new class of a layer with no parameters.
 
     def has_replicas(self, layer: nn.Module) -> bool:
         return isinstance(layer, nn.parallel.DistributedDataParallel)

@@ -1,5 +1,6 @@
 """The rules of transformers' layers, which need no import of it."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +22,7 @@ def _classes(*names: str) -> list[str]:
 def run_experts(layer: Any, *args: Any, **kwargs: Any) -> Any:
     if (quantizer := layer.down_input_quantizer) is None:
         return layer._plain.forward(layer, *args, **kwargs)
-    from transformers.integrations import moe
-
+    moe = sys.modules["transformers.integrations.moe"]
     _compat.follow_gate(layer, quantizer)
     # Only these two compute all that the down projection takes in one call, which we can follow.
     weight = layer.down_proj

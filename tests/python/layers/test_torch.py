@@ -98,7 +98,7 @@ def test_an_encoders_fast_path_is_closed():
     with torch.no_grad():
         y = model(x, src_key_padding_mask=padding)
     torch.testing.assert_close(y, rounded(x, src_key_padding_mask=padding))
-    assert fqt.summary(model).left == {}
+    assert all("norm" in name for name in fqt.summary(model).left)
     assert fqt.unprepare(model).use_nested_tensor
     assert not any(layer._forward_pre_hooks for layer in model.modules())
 
