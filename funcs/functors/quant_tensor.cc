@@ -14,10 +14,8 @@ void CheckLevelOptions(const LevelOptions& options, bool stores_levels) {
                                           {options, std::nullopt, !stores_levels});
 }
 
-template <typename T>
-internal::LevelPlan<ScaleType<T>> internal::PlanLevel(ScaleType<T> range,
-                                                      const LevelOptions& options) {
-  using W = ScaleType<T>;
+template <typename T, typename W>
+internal::LevelPlan<W> internal::PlanLevel(W range, const LevelOptions& options) {
   const DefaultFloatEnvironment environment;
   const Job<W> job = Planner<W>::Levels({{}, kPrecision<T>}, TensorView<const W>(&range, {}),
                                         {options, std::nullopt, /*dequantize=*/false});

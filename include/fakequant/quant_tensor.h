@@ -27,8 +27,9 @@ struct LevelOptions {
 
 namespace internal {
 
-template <typename T>
-FAKEQUANT_API LevelPlan<ScaleType<T>> PlanLevel(ScaleType<T> range, const LevelOptions& options);
+// W is ScaleType<T>, which GCC and Clang would write differently into the symbol.
+template <typename T, typename W>
+FAKEQUANT_API LevelPlan<W> PlanLevel(W range, const LevelOptions& options);
 
 }  // namespace internal
 

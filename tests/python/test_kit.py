@@ -1,6 +1,8 @@
 """C++ of a user's own, built against the installed package."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import fakequant as fq
+import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "paddle_op"
@@ -60,18 +63,22 @@ def test_the_example_is_under_100_lines():
     assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.iterdir()) < 100
 
 
-def build(source, folder, *options):
+def build(source, folder, *options, compiler="c++"):
     (folder / "main.cc").write_text(source)
-    run("c++", "-std=c++17", folder / "main.cc", *options, "-o", folder / "main")
+    run(compiler, "-std=c++17", folder / "main.cc", *options, "-o", folder / "main")
     return folder / "main"
 
 
-def test_a_compiler_alone_builds_the_manuals_examples(tmp_path):
+@pytest.mark.parametrize("compiler", ["c++", os.environ.get("CLANG", "clang++")])
+def test_either_compiler_alone_builds_the_manuals_examples(tmp_path, compiler):
+    if not shutil.which(compiler) and "CLANG" not in os.environ:
+        pytest.skip("install Clang, or name it in CLANG")
     major, minor, patch = map(int, re.findall(r"\d+", fq.__version__)[:3])
     check = f"static_assert(FAKEQUANT_VERSION == {major * 10000 + minor * 100 + patch});"
     eigen = Path(sysconfig.get_path("platlib")) / "cmeel.prefix" / "include" / "eigen3"
     options = [f"-I{fq.get_include()}", f"-I{eigen}", f"-L{PACKAGE}", f"-Wl,-rpath,{PACKAGE}"]
-    program = build("\n".join([*SNIPPETS, check]), tmp_path, *options, "-lfakequant")
+    source = "\n".join([*SNIPPETS, check])
+    program = build(source, tmp_path, *options, "-lfakequant", compiler=compiler)
     assert run(program) == "6 0.5 -1 3 "
     assert f"[libfakequant.so.{major}.{minor}]" in run("readelf", "--dynamic", program)
 
