@@ -76,12 +76,13 @@ test-arm:
 	  --gtest_filter='-*AfterFork:*/avx*:*/cuda.*:*/hip.*'
 
 FUZZ_SEEDS := 'e5m3b15_ieee:block=(8,4),scale_format=float16' mxfp4:block=2x3,scale_rule=even \
-  uint4_narrow:axis=-1,symmetric=false,rounding=up int8:axis=out,block=-1,arithmetic=paddle nvfp4
+  uint4_narrow:axis=-1,symmetric=false,rounding=up int8:axis=out,block=-1,arithmetic=paddle nvfp4 \
+  'codebook(-1,+0.5,2e3):block=8,scale_rule=signed' q4_0 ternary
 test-fuzz:
 	mkdir -p build/fuzz/corpus
 	for seed in $(FUZZ_SEEDS); do echo "$$seed" > "build/fuzz/corpus/$$seed"; done
 	$(CLANG) -std=c++17 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -I. \
-	  -Iinclude tests/cpp/fuzz_scheme.cc core/format.cc core/scheme*.cc core/text.cc -o build/fuzz/run
+	  -Iinclude tests/cpp/fuzz_scheme.cc core/format.cc core/s*.cc core/text.cc -o build/fuzz/run
 	cd build/fuzz && ./run -max_total_time=$(FUZZ_SECONDS) -max_len=1100 corpus
 
 test-install: .venv/test.installed
