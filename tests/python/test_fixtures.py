@@ -196,6 +196,20 @@ def test_paddles_other_linear_layers_were_in_float_too():
     assert_same(new.eval()(x), old.eval()(x))
 
 
+@each_framework
+def test_a_new_calibration_file_that_lacks_those_layers_is_refused(f, tmp_path):
+    def model(**options):
+        return f.q.prepare(
+            f.nn.Sequential(f.nn.Linear(2, 2), f.nn.GRU(2, 2)), None, "int8", **options
+        )
+
+    saved = model(exclude="1")
+    saved(f.tensor(X[None]))
+    f.q.save_calibration(saved, tmp_path / "ranges")
+    with pytest.raises(ValueError, match=r"has no ranges for '1\.input_quantizer'"):
+        f.q.load_calibration(model(), tmp_path / "ranges")
+
+
 def test_a_part_of_a_checkpoint_turns_no_other_layer_off():
     model = stored.sequence_model(TORCH)
     part = {key: each for key, each in model.state_dict().items() if key.startswith("1.")}

@@ -46,7 +46,8 @@ def save(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
         raise ValueError(
             "nothing to save: every quantizer is dynamic or has seen no data; call calibrate first"
         )
-    save_tensors(path, _KIND, version, tensors, {"schemes": json.dumps(schemes)})
+    metadata = {"schemes": json.dumps(schemes), "layers": "all"}
+    save_tensors(path, _KIND, version, tensors, metadata)
 
 
 def _schemes(path: PathLike, metadata: dict[str, str]) -> dict[str, str]:
@@ -116,7 +117,7 @@ def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
         if each._observer_if(held=name in schemes) != "dynamic"
     }
     # A file from before `prepare` covered these layers is of a model that had them in float.
-    late = {name for name, each in everyone.items() if each._is_late}
+    late = {name for name, each in everyone.items() if each._is_late and "layers" not in metadata}
     in_float = late if late & quantizers.keys() and late.isdisjoint(schemes) else set()
     quantizers = {name: each for name, each in quantizers.items() if name not in in_float}
     faults = [f"has no ranges for {name!r}" for name in quantizers if name not in schemes][:1]

@@ -61,7 +61,7 @@ def test_the_documented_layout(f, path):
     batch = f.tensor([[3, -4, np.nan], [-1, 0, np.nan]])
     f.q.save_calibration(f.q.calibrate(layers(f), [batch], progress=False), str(path))
     with safe_open(path, "numpy") as file:
-        assert file.metadata() == METADATA
+        assert file.metadata() == METADATA | {"layers": "all"}
     tensors = load_file(path)
     assert tensors.keys() == TENSORS.keys()
     for name, expected in TENSORS.items():
