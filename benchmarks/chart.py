@@ -17,9 +17,7 @@ def bars_of(figures):
     return [(figures["fakequant"], ""), *(each[0] if each else None for each in (compiled, eager))]
 
 
-def draw(rows, title, path):
-    """`rows` maps each operation to each library's time, in copies."""
-    figure, axes = plt.subplots(figsize=(8, 0.5 * len(rows) + 1.2), layout="constrained")
+def draw_panel(axes, title, rows):
     for row, figures in enumerate(rows.values()):
         for place, (bar, series) in enumerate(zip(bars_of(figures), SERIES, strict=True)):
             if bar is None:
@@ -33,11 +31,22 @@ def draw(rows, title, path):
             axes.bar_label(drawn, [text], padding=3, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
     axes.set_xscale("log")
-    axes.set_xlim(0.4, 4 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(rows)), list(rows))
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.set(title=title, xlabel="time, in copies of the tensor (shorter is faster)")
+    axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=8, loc="upper right")
-    figure.savefig(path, dpi=110)
+
+
+def draw(panels, path):
+    """`panels` maps a title to rows, which map each operation to each library's time, in copies."""
+    size = 11, 0.5 * max(map(len, panels.values())) + 1.4
+    figure, all_axes = plt.subplots(
+        1, len(panels), figsize=size, layout="constrained", sharex=True, sharey=True
+    )
+    for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
+        draw_panel(axes, title, rows)
+    axes.set_xlim(0.4, 4 * axes.get_xlim()[1])
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(SERIES))
+    figure.supxlabel("time from Python on one thread, in copies of the tensor", fontsize=10)
+    figure.savefig(path, dpi=100)

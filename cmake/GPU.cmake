@@ -3,7 +3,6 @@
 #
 # The same bits as on the CPU need no contraction, IEEE division and subnormals kept.
 
-set(FAKEQUANT_HIP_ARCHITECTURES "gfx90a;gfx1030" CACHE STRING "The AMD GPUs to compile for")
 set(FAKEQUANT_GPU_BUILT "")
 set(gpu_sources ${PROJECT_SOURCE_DIR}/funcs/gpu/backend.cu
                 ${PROJECT_SOURCE_DIR}/funcs/gpu/percentile.cu)
@@ -70,6 +69,16 @@ function(fakequant_add_hip)
                         "Debian's packages are hipcc, libamdhip64-dev, rocm-device-libs and "
                         "librocprim-dev.")
   endif()
+  if(NOT FAKEQUANT_HIP_ARCHITECTURES)
+    file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.hip CONTENT "")
+    execute_process(COMMAND ${FAKEQUANT_HIPCC} --offload-arch=gfx942 -c empty.hip -o empty.o
+      WORKING_DIRECTORY ${PROJECT_BINARY_DIR} RESULT_VARIABLE lacks_gfx942 OUTPUT_QUIET ERROR_QUIET)
+    set(known gfx90a gfx1030)
+    if(NOT lacks_gfx942)
+      list(APPEND known gfx942)
+    endif()
+    set(FAKEQUANT_HIP_ARCHITECTURES "${known}" CACHE STRING "The AMD GPUs to compile for" FORCE)
+  endif()
   list(TRANSFORM FAKEQUANT_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE architectures)
   foreach(source ${gpu_sources})
     cmake_path(GET source STEM name)
@@ -105,8 +114,16 @@ if(NOT cuda_choice)
   fakequant_add_absent(CUDA "FAKEQUANT_CUDA is OFF")
 elseif(CMAKE_CUDA_COMPILER)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # sm_80's code runs on every 8.x, and the driver compiles sm_90's PTX for anything newer.
-    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The NVIDIA GPUs to compile for")
+    # Code runs on every later GPU of its major version, and the driver compiles sm_90's PTX for
+    # any other that is newer.
+    set(known 75-real 80-real 90)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE codes)
+    foreach(blackwell 100 120)
+      if(codes MATCHES "sm_${blackwell}")
+        list(APPEND known ${blackwell}-real)
+      endif()
+    endforeach()
+    set(CMAKE_CUDA_ARCHITECTURES "${known}" CACHE STRING "The NVIDIA GPUs to compile for")
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)
   enable_language(CUDA)

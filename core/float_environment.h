@@ -32,6 +32,15 @@ class DefaultFloatEnvironment {
 #endif
 };
 
+// Whether this thread's arithmetic has met or made a subnormal since its environment was set.
+inline bool HasMetSubnormals() {
+#ifdef __x86_64__
+  return (_mm_getcsr() & (_MM_EXCEPT_DENORM | _MM_EXCEPT_UNDERFLOW)) != 0;
+#else
+  return false;
+#endif
+}
+
 // Within the default environment, lets the processor take subnormals for zeros while it lives.
 class FlushToZero {
  public:
@@ -44,8 +53,9 @@ class FlushToZero {
   void Set([[maybe_unused]] bool flushes) const {
     if (!enabled_) return;
 #ifdef __x86_64__
+    // HasMetSubnormals stays true.
     constexpr unsigned kInputsAndResults = 0x8040;
-    _mm_setcsr(_MM_MASK_MASK | (flushes ? kInputsAndResults : 0));
+    _mm_setcsr(_MM_MASK_MASK | _MM_EXCEPT_DENORM | (flushes ? kInputsAndResults : 0));
 #endif
   }
 

@@ -12,9 +12,8 @@ Scales<S> Views(const ScaleBuffers& buffers) {
 }
 
 template <typename T>
-QuantizeOptions<ScaleType<T>> Options(const ScaleBuffers& given, const Randomness& random,
-                                      bool keep_non_finite = false) {
-  return {Views<const ScaleType<T>>(given), random, keep_non_finite};
+QuantizeOptions<ScaleType<T>> Options(const ScaleBuffers& given, const Randomness& random) {
+  return {Views<const ScaleType<T>>(given), random};
 }
 
 TensorView<void> CodeView(const Buffer& codes, const Format& format) {
@@ -51,11 +50,23 @@ void Cast(const Device& device, const Buffer& x, const Format& format, const Cas
 
 void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
                   const ScaleBuffers& given, const Randomness& random, bool keep_non_finite,
-                  const Buffer& out) {
+                  const Buffer& out, const std::optional<Buffer>& mask) {
   Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
     using T = decltype(type);
-    Call<FakeQuantizeFunctor, T>(context, View<const T>("x", x), scheme,
-                                 Options<T>(given, random, keep_non_finite), View<T>("out", out));
+    auto options = Options<T>(given, random);
+    options.keep_non_finite = keep_non_finite;
+    options.mask = View<uint8_t>("mask", mask);
+    Call<FakeQuantizeFunctor, T>(context, View<const T>("x", x), scheme, options,
+                                 View<T>("out", out));
+  });
+}
+
+void MaskedGradient(const Device& device, const Buffer& out_grad, const Buffer& mask,
+                    const Buffer& x_grad) {
+  Dispatch(device, "out_grad", out_grad.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    Call<MaskedGradientFunctor, T>(context, View<const T>("out_grad", out_grad),
+                                   View<const uint8_t>("mask", mask), View<T>("x_grad", x_grad));
   });
 }
 

@@ -22,7 +22,11 @@ FAKEQUANT_API void Cast(const Device& device, const Buffer& x, const Format& for
 
 FAKEQUANT_API void FakeQuantize(const Device& device, const Buffer& x, const Scheme& scheme,
                                 const ScaleBuffers& given, const Randomness& random,
-                                bool keep_non_finite, const Buffer& out);
+                                bool keep_non_finite, const Buffer& out,
+                                const std::optional<Buffer>& mask);
+
+FAKEQUANT_API void MaskedGradient(const Device& device, const Buffer& out_grad, const Buffer& mask,
+                                  const Buffer& x_grad);
 
 FAKEQUANT_API void ClippedGradient(const Device& device, const Buffer& x, const Buffer& out_grad,
                                    const Scheme& scheme, const ScaleBuffers& given,

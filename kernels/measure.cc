@@ -123,7 +123,7 @@ void ForEachStretch(const internal::Tiling& tiling, const Body& body) {
 }  // namespace
 
 ErrorSums MeasureError(const Buffer& x, const Scheme& scheme, const Buffer& scratch) {
-  FakeQuantize(CPUContext(), x, scheme, {}, {}, false, scratch);
+  FakeQuantize(CPUContext(), x, scheme, {}, {}, false, scratch, std::nullopt);
   const Partial rounded = Compare<true>(x, scratch);
   // With x as its own gradient, the clipped estimator zeroes the values that were clamped.
   ClippedGradient(CPUContext(), x, x, scheme, {}, {}, scratch);

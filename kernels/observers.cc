@@ -44,14 +44,26 @@ ObserverMode ParseObserverMode(std::string_view name) {
 
 void Observe(const Device& device, const Buffer& x, const Scheme& scheme, const ObserverRule& rule,
              ObserverMode mode, const StateBuffers& state, const Buffer& first,
-             const Buffer& zero_point) {
+             const Buffer& zero_point, const std::optional<Buffer>& sample) {
   Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
     using T = decltype(type);
     using S = ScaleType<T>;
     const TensorView<S> scales = View<S>("scales", first);
     Call<internal::ObserveFunctor, T>(
         context, View<const T>("x", x), scheme, rule, mode, Views(state),
-        Scales<S>{scales, scales, View<S>("zero_point", zero_point), scales});
+        Scales<S>{scales, scales, View<S>("zero_point", zero_point), scales},
+        View<int64_t>("sample", sample));
+  });
+}
+
+void Recall(const Device& device, const Buffer& x, const Scheme& scheme, const ObserverRule& rule,
+            const StateBuffers& state, const Buffer& out, const std::optional<Buffer>& mask) {
+  Dispatch(device, "x", x.dtype, [&](const auto& context, auto type) {
+    using T = decltype(type);
+    QuantizeOptions<ScaleType<T>> options;
+    options.mask = View<uint8_t>("mask", mask);
+    Call<internal::RecallFunctor, T>(context, View<const T>("x", x), scheme, rule, Views(state),
+                                     options, View<T>("out", out));
   });
 }
 

@@ -26,7 +26,12 @@ struct StateBuffers {
 // `zero_point` counts only if the scheme is asymmetric.
 FAKEQUANT_API void Observe(const Device& device, const Buffer& x, const Scheme& scheme,
                            const ObserverRule& rule, ObserverMode mode, const StateBuffers& state,
-                           const Buffer& first, const Buffer& zero_point);
+                           const Buffer& first, const Buffer& zero_point,
+                           const std::optional<Buffer>& sample);
+
+FAKEQUANT_API void Recall(const Device& device, const Buffer& x, const Scheme& scheme,
+                          const ObserverRule& rule, const StateBuffers& state, const Buffer& out,
+                          const std::optional<Buffer>& mask);
 
 FAKEQUANT_API void Fold(const Device& device, const Buffer& extremes, const ObserverRule& rule,
                         const StateBuffers& state);

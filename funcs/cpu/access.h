@@ -29,6 +29,12 @@ struct PacketAccess {
     if (kHasSlowSubnormals<T> && __builtin_expect(lowers, 0)) {
       FQ_EACH(i, N) values[i] = Lower(values[i]);
     }
+#ifdef EIGEN_VECTORIZE_AVX2
+    // Pairs are always whole.
+    if constexpr (std::is_same_v<T, bfloat16> && N == 2) {
+      return StorePair(static_cast<T*>(tensor) + at, values[0], values[1]);
+    }
+#endif
     FQ_EACH(i, N) StorePacket(static_cast<T*>(tensor) + at + i * kSize, values[i], count);
   }
 
@@ -57,19 +63,37 @@ struct PacketAccess {
   }
 };
 
+template <typename T>
+struct HeldPair {
+  PacketAccess<T, 2> access;
+  Packet<ScaleType<T>> values[2];
+};
+
+// Its Store writes the pair that was held, and holds the new one.
+template <typename T>
+struct LateAccess : PacketAccess<T, 2> {
+  HeldPair<T>& held;
+
+  FQ_INLINE void Store(void* tensor, Packet<ScaleType<T>> (&values)[2]) const {
+    held.access.Store(tensor, held.values);
+    held.access.at = this->at;
+    FQ_EACH(i, 2) held.values[i] = values[i];
+  }
+};
+
 // The steps of the packets that follow column `col`.
 template <typename Steps>
 struct StepsFrom {
   const Steps& steps;
   int64_t col;
 
-  FQ_INLINE auto operator()(int packet) const { return steps(col + packet * Steps::kSize); }
+  FQ_INLINE auto operator()(int packet) const { return steps(col + packet * Steps::kStride); }
 };
 
 // Each column has its own entry in the tables.
 template <typename W>
 struct ColumnSteps {
-  static constexpr int64_t kSize = kLanes<W>;
+  static constexpr int64_t kStride = kLanes<W>;
 
   const Tables<W>& tables;
 
@@ -86,7 +110,8 @@ constexpr int kOneRun = 63;
 // Runs of 2^shift columns, each a whole number of packets, from entry `first` on.
 template <typename W>
 struct RunSteps {
-  static constexpr int64_t kSize = kLanes<W>;
+  // A pair of narrow packets lies within one run.
+  static constexpr int64_t kStride = 2 * kLanes<W> <= kShortestRun ? 0 : kLanes<W>;
 
   const Tables<W>& tables;
   int64_t first;

@@ -42,13 +42,13 @@ template <typename T, typename W = ScaleType<T>>
 void Reduce(const CPUContext& context, const T* x, const Tiling& tiling, Statistic statistic,
             Key<ScaleType<T>>* high, Key<ScaleType<T>>* low) {
   const PanelKernels<T> kernels = KernelsFor<T>(context);
-  const Schedule schedule(tiling, /*fuse=*/false);
+  const Schedule schedule(tiling, /*fuse=*/false, sizeof(T));
   std::fill_n(high, tiling.groups, 0);
   if (statistic.two_sided) std::fill_n(low, tiling.groups, 0);
   std::mutex mutex;
   schedule.ForEachPanel(/*backward=*/false, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
-    kernels.reduce(x, nullptr, panel, statistic, tables);
+    kernels.reduce(x, /*fused=*/false, panel, statistic, tables);
     std::unique_lock<std::mutex> lock(mutex, std::defer_lock);
     if (!schedule.holds_whole_groups()) lock.lock();
     const auto merge = [&](const Key<W>* from, Key<W>* into) {
@@ -75,29 +75,33 @@ void Map(const CPUContext& context, const Job<ScaleType<T>>& job) {
   const PanelKernels<T> kernels = KernelsFor<T>(context);
   const ScalePlan<W>& plan = job.scales;
   const auto* const x = static_cast<const T*>(job.x);
-  const Schedule schedule(job.tiling, /*fuse=*/plan.computed);
+  const Schedule schedule(job.tiling, /*fuse=*/plan.computed, sizeof(T));
   const bool fused = plan.computed && schedule.holds_whole_groups();
   const bool two_passes = plan.computed && !fused;
-  const bool avoids_subnormals = MayAvoidSubnormals<T>(job.element);
+  const Shortcuts shortcuts = {MayAvoidSubnormals<T>(job.element), /*tames=*/true};
 
   std::vector<Key<W>> keys(two_passes ? 2 * job.tiling.groups : 0);
   Key<W>* const high = keys.data();
   Key<W>* const low = high + keys.size() / 2;
   if (two_passes) Reduce<T>(context, x, job.tiling, plan.statistic, high, low);
 
-  const T* const out =
-      job.element.branches.output == Output::kCode ? x : static_cast<const T*>(job.out);
   schedule.ForEachPanel(/*backward=*/two_passes, MakeTables<W>, [&](const Panel& panel) {
     Tables<W>& tables = ThreadTables<W>();
-    if (fused) kernels.reduce(x, out, panel, plan.statistic, tables);
+    if (fused) kernels.reduce(x, /*fused=*/true, panel, plan.statistic, tables);
     kernels.solve(job, panel, two_passes ? high + panel.first_group : tables.high,
                   two_passes ? low + panel.first_group : tables.low,
-                  fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr,
-                  avoids_subnormals, tables);
-    const FlushToZero flush(tables.subnormals == Subnormals::kFlushed);
+                  fused && panel.rows == 1 ? x + panel.offset + panel.cols : nullptr, shortcuts,
+                  tables);
+    // Switching takes a tenth of a short panel's time, so those wait for a first subnormal.
+    const FlushToZero flush(tables.subnormals == Subnormals::kFlushed &&
+                            (panel.rows * panel.cols > kPanelWidth || HasMetSubnormals()));
     kernels.map(job, panel, fused, tables);
   });
 }
+
+// The CPU reads an observer's state before it maps.
+template <typename T, typename... Arguments>
+void MapRecalled(const Arguments&...) = delete;
 
 template <typename T, typename W = ScaleType<T>>
 void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
@@ -114,8 +118,7 @@ void Learn(const CPUContext& context, const LearnedJob<ScaleType<T>>& learned) {
     // The steps repeat for joined rows, even in a last chunk that is too short to suggest it.
     Panel steps = panel;
     steps.rows = order.down && order.width > tiling.cols ? tiling.tile_rows : 1;
-    kernels.solve(learned.job, steps, nullptr, nullptr, nullptr, /*avoids_subnormals=*/false,
-                  tables);
+    kernels.solve(learned.job, steps, nullptr, nullptr, nullptr, Shortcuts{}, tables);
     kernels.learn(learned, panel, tables, ThreadTables<W, LaneTables>());
   });
 }
@@ -125,15 +128,31 @@ void ForEach(const CPUContext& /*context*/, int64_t count, const Op& op) {
   for (int64_t i = 0; i < count; ++i) op(i);
 }
 
+// `op` is a copy, so that the compiler knows that no store changes it.
 template <typename Op>
-void ForEachPiece(const CPUContext& /*context*/, int64_t count, int64_t elements, const Op& op) {
+void RunPieces(const Op op, int64_t first, int64_t end) {
+  for (int64_t i = first; i < end; ++i) op(i);
+}
+
+#ifdef __x86_64__
+template <typename Op>
+__attribute__((target("avx2"), flatten)) void RunPiecesInAvx2(const Op op, int64_t first,
+                                                              int64_t end) {
+  RunPieces(op, first, end);
+}
+#endif
+
+template <typename Op>
+void ForEachPiece([[maybe_unused]] const CPUContext& context, int64_t count, int64_t elements,
+                  const Op& op) {
+  auto* run = RunPieces<Op>;
+#ifdef __x86_64__
+  if (context.isa_level() > 0) run = RunPiecesInAvx2<Op>;
+#endif
   const int64_t tasks = std::min(CeilDivide(elements, kLeastElementsPerThread), count);
   const int64_t each = CeilDivide(count, tasks);
-  ParallelFor(tasks, elements / kLeastElementsPerThread, [&](int64_t task) {
-    // A copy, so that the compiler knows that no store changes it.
-    const Op own = op;
-    for (int64_t i = task * each, end = std::min(i + each, count); i < end; ++i) own(i);
-  });
+  ParallelFor(tasks, elements / kLeastElementsPerThread,
+              [&](int64_t task) { run(op, task * each, std::min((task + 1) * each, count)); });
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

@@ -2,6 +2,7 @@
 
 // For a panel that goes by column: between a table entry for each group and one for each column.
 
+#include "funcs/cpu/key_packets.h"
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/math/keys.h"
@@ -26,6 +27,17 @@ FQ_INLINE WideRows Widen(const Panel& panel) {
   return {Max<int64_t>(panel.rows / kJoinedRows, 1), cols, cols, rest};
 }
 
+// A panel's row, as stretches of runs that each may end in a short one. There are several where
+// short rows of x have been joined.
+struct Stretches {
+  int64_t cols, groups;
+};
+
+FQ_INLINE Stretches StretchesOf(const Panel& panel) {
+  if (panel.period == panel.run || panel.period >= panel.cols) return {panel.cols, panel.groups};
+  return {panel.period, (panel.period + panel.run - 1) / panel.run};
+}
+
 // Nearly every panel of a tensor has the same runs as the last, so the map is kept.
 template <typename W>
 void MapRuns(const Panel& __restrict panel, RunMap<W>& __restrict map) {
@@ -40,17 +52,6 @@ void MapRuns(const Panel& __restrict panel, RunMap<W>& __restrict map) {
     map.group[col] = group;
     if (++in_run == panel.run) in_run = 0;
     if (++in_period == panel.period) in_run = in_period = 0;
-  }
-}
-
-// Packet i's largest key, in lane i.
-template <int kCount, typename Keys>
-FQ_INLINE Keys LargestOfEach(const Keys* packets) {
-  if constexpr (kCount == 1) {
-    return *packets;
-  } else {
-    return LargerOfPairs(LargestOfEach<kCount / 2>(packets),
-                         LargestOfEach<kCount / 2>(packets + kCount / 2));
   }
 }
 
@@ -80,7 +81,7 @@ void MergeColumns(const Panel& __restrict panel, RunMap<W>& map, Key<W>* keys) {
       runs[i] = inside ? MaxKey(largest, load(col)) : largest;
       col = end;
     }
-    StoreVector(keys + first, LargestOfEach<kSize>(runs), kSize);
+    StoreVector(keys + first, LargestOfEach<Key<W>, kSize>(runs), kSize);
   }
 }
 

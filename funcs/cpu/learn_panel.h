@@ -32,7 +32,7 @@ FQ_INLINE void LearnPackets(const AnyBranches& branches, const LearnedJob<ScaleT
   using V = Packet<W>;
   constexpr int kSize = kLanes<W>;
   const Job<W>& job = learned.job;
-  PrefetchFor<T, N>(span, col);
+  PrefetchFor<N * kSize, T>(span, col);
   // The gradient is fetched as far ahead as x is.
   const uintptr_t upstream = AddressOf(job.out_grad, 0) + (span.input_ahead - AddressOf(job.x, 0));
   Prefetch<N * kSize * sizeof(T)>(upstream + (span.start + col) * sizeof(T));

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "fakequant/detail/lane.h"
+#include "fakequant/detail/round.h"
 #include "fakequant/tensor.h"
 #include "funcs/math/code_book.h"
 #include "funcs/math/philox.h"
@@ -32,6 +33,14 @@ using Vector = typename VectorType<Element, kCount>::Type;
 template <typename W>
 using Packet = Vector<W, kLanes<W>>;
 
+// Whether to use TameQuotient. With AVX2 its four instructions take longer than one division, but
+// a divider gets no wider for AVX-512.
+#ifdef EIGEN_VECTORIZE_AVX512
+constexpr bool kTames = true;
+#else
+constexpr bool kTames = false;
+#endif
+
 template <typename W>
 struct PacketLane {
   using V = Packet<W>;
@@ -51,6 +60,11 @@ struct PacketLane {
   static FQ_INLINE W Get(V lane, int index) { return lane[index]; }
   static FQ_INLINE void Set(V& lane, int index, W value) { lane[index] = value; }
   static FQ_INLINE V Floor(V a) { return BitCast<V>(Eigen::internal::pfloor(BitCast<Native>(a))); }
+  // Only where the processor has the instruction.
+  static FQ_INLINE V Fma(V a, V b, V c) {
+    return BitCast<V>(
+        Eigen::internal::pmadd(BitCast<Native>(a), BitCast<Native>(b), BitCast<Native>(c)));
+  }
   static FQ_INLINE Doubles ToDoubles(V a, int part) {
     return __builtin_convertvector(BitCast<Parts>(a).at[part], Doubles);
   }
@@ -69,6 +83,9 @@ struct PacketLane {
   static FQ_INLINE V Max(V a, V b) { return a < b ? b : a; }
 #endif
 
+  static FQ_INLINE bool Any(Keys mask) {
+    return Eigen::internal::predux_any(BitCast<EigenPacket<float>>(mask));
+  }
   static FQ_INLINE bool AnyAbove(V a, V limit) {
 #if defined(EIGEN_VECTORIZE_AVX512)
     if constexpr (sizeof(W) == 4)
@@ -76,7 +93,7 @@ struct PacketLane {
     else
       return _mm512_cmp_pd_mask(a, limit, _CMP_GT_OQ) != 0;
 #else
-    return Eigen::internal::predux_any(BitCast<EigenPacket<float>>(a > limit));
+    return Any(a > limit);
 #endif
   }
 };
@@ -87,16 +104,26 @@ template <>
 struct Lane<Packet<double>> : PacketLane<double> {};
 
 #ifdef EIGEN_VECTORIZE_AVX2
+template <>
+FQ_INLINE Packet<float> RoundSignedInteger(Packet<float> value) {
+  return Eigen::internal::print<EigenPacket<float>>(value);
+}
+
 // It reads 8 entries, however few the index can reach.
 template <>
 struct Lookup<Packet<float>> {
   template <int kCount>
   static FQ_INLINE Packet<float> Of(const float* table, BitsOf<Packet<float>> index) {
-    const __m256 entries = _mm256_loadu_ps(table);
 #ifdef EIGEN_VECTORIZE_AVX512
-    return _mm512_permutexvar_ps(BitCast<__m512i>(index), _mm512_broadcast_f32x8(entries));
+    return _mm512_permutexvar_ps(BitCast<__m512i>(index),
+                                 _mm512_broadcast_f32x8(_mm256_loadu_ps(table)));
 #else
-    return _mm256_permutevar8x32_ps(entries, BitCast<__m256i>(index));
+    // Staying within each half of the packet is the faster.
+    if constexpr (kCount <= 4) {
+      const __m128 entries = _mm_loadu_ps(table);
+      return _mm256_permutevar_ps(_mm256_set_m128(entries, entries), BitCast<__m256i>(index));
+    }
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), BitCast<__m256i>(index));
 #endif
   }
 };
@@ -160,6 +187,16 @@ FQ_INLINE BitsOf<V> LoadWidened(const Element* from, int count) {
 
 template <typename V, typename Element>
 FQ_INLINE void StoreNarrowed(Element* to, BitsOf<V> bits, int count) {
+#if defined(EIGEN_VECTORIZE_AVX2) && !defined(EIGEN_VECTORIZE_AVX512)
+  // GCC 12 takes a dozen instructions for this.
+  if constexpr (sizeof(Element) == 1 && sizeof(ScalarOf<V>) == 4) {
+    const __m256i quads =
+        _mm256_shuffle_epi8(BitCast<__m256i>(bits), _mm256_set1_epi32(0x0c080400));
+    const __m128i bytes =
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1));
+    return StoreVector(to, _mm_cvtsi128_si64(bytes), count);
+  }
+#endif
   StoreVector(to, __builtin_convertvector(bits, Vector<Element, Lane<V>::kSize>), count);
 }
 
@@ -167,7 +204,16 @@ template <typename T>
 FQ_INLINE Packet<ScaleType<T>> LoadPacket(const T* from, int count) {
   using V = Packet<ScaleType<T>>;
   if constexpr (std::is_same_v<T, bfloat16>) {
+#if defined(EIGEN_VECTORIZE_AVX2) && !defined(EIGEN_VECTORIZE_AVX512)
+    // The broadcast is part of the load, which leaves one instruction in place of two.
+    const __m256i twice = _mm256_broadcastsi128_si256(
+        BitCast<__m128i>(LoadVector<Vector<uint16_t, 8>>(&from->bits, count)));
+    const __m256i places = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908,
+                                             -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return BitCast<V>(_mm256_shuffle_epi8(twice, places));
+#else
     return FromBfloat16<V>(LoadWidened<V>(&from->bits, count));
+#endif
   } else if constexpr (std::is_same_v<T, float16>) {
     const auto bits = LoadVector<Vector<uint16_t, kLanes<float>>>(&from->bits, count);
     // Under GCC, Eigen 3.4.0 overlooks F16C and converts each lane by itself.
@@ -206,6 +252,36 @@ FQ_INLINE void StorePacket(T* to, Packet<ScaleType<T>> values, int count) {
   }
 }
 
+#ifdef EIGEN_VECTORIZE_AVX2
+// Two packets at once take fewer shuffles, and round in half as many lanes.
+FQ_INLINE void StorePair(bfloat16* to, Packet<float> a, Packet<float> b) {
+  using Halves = Vector<uint16_t, 2 * kLanes<float>>;
+#ifdef EIGEN_VECTORIZE_AVX512
+  const __m512i even =
+      BitCast<__m512i>(Halves{0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                              32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62});
+  const __m512i odd = BitCast<__m512i>(BitCast<Halves>(even) + 1);
+  const __m512i low = _mm512_permutex2var_epi16(BitCast<__m512i>(a), even, BitCast<__m512i>(b));
+  const auto high =
+      BitCast<Halves>(_mm512_permutex2var_epi16(BitCast<__m512i>(a), odd, BitCast<__m512i>(b)));
+  // The top bit is set from 0x8000 up, or from 0x8001 if the high half is even.
+  const auto carry = BitCast<Halves>(_mm512_subs_epu16(low, BitCast<__m512i>(~high & 1)));
+  StoreVector(&to->bits, high + (carry >> 15), 2 * kLanes<float>);
+#else
+  const __m256i apart = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i first = _mm256_shuffle_epi8(BitCast<__m256i>(a), apart);
+  const __m256i second = _mm256_shuffle_epi8(BitCast<__m256i>(b), apart);
+  const auto high = BitCast<Halves>(_mm256_unpackhi_epi64(first, second));
+  // The top bit is set from 0x8000 up, or from 0x8001 if the high half is even.
+  const auto carry = BitCast<Halves>(
+      _mm256_subs_epu16(_mm256_unpacklo_epi64(first, second), BitCast<__m256i>(~high & 1)));
+  StoreVector(&to->bits, _mm256_permute4x64_epi64(BitCast<__m256i>(high + (carry >> 15)), 0xd8),
+              2 * kLanes<float>);
+#endif
+}
+#endif
+
 // Picks lanes from a followed by b.
 template <size_t... kIndex, typename Integers>
 FQ_INLINE Integers Shuffle(Integers a, Integers b) {
@@ -234,36 +310,6 @@ FQ_INLINE Vector<Element, kCount> Iota() {
   Vector<Element, kCount> result{};
   FQ_EACH(i, kCount) result[i] = i;
   return result;
-}
-
-template <typename Element, int kCount>
-FQ_INLINE Element LargestLane(Vector<Element, kCount> keys) {
-  if constexpr (kCount == 1) {
-    return keys[0];
-  } else if constexpr (sizeof(keys) <= 16) {
-    Element largest = keys[0];
-    FQ_EACH(i, kCount) largest = keys[i] > largest ? keys[i] : largest;
-    return largest;
-  } else {
-    struct Halves {
-      Vector<Element, kCount / 2> low, high;
-    };
-    const auto halves = BitCast<Halves>(keys);
-    return LargestLane<Element, kCount / 2>(halves.low < halves.high ? halves.high : halves.low);
-  }
-}
-
-// The larger of each pair of neighbouring lanes: a's pairs, then b's.
-template <typename Keys, size_t... kIndex>
-FQ_INLINE Keys LargerOfPairs(Keys a, Keys b, std::index_sequence<kIndex...> /*lanes*/) {
-  const Keys even = Shuffle<2 * kIndex...>(a, b);
-  const Keys odd = Shuffle<2 * kIndex + 1 ...>(a, b);
-  return even < odd ? odd : even;
-}
-
-template <typename Keys>
-FQ_INLINE Keys LargerOfPairs(Keys a, Keys b) {
-  return LargerOfPairs(a, b, std::make_index_sequence<sizeof(a) / sizeof(a[0])>());
 }
 
 // The sum of each pair of neighbouring lanes: a's pairs, then b's.

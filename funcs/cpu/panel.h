@@ -25,6 +25,8 @@ struct Panel {
   bool by_column;
 };
 
+// Unless a panel goes by column, or has one group.
+constexpr int64_t kShortestRun = 16;
 // The most groups in a panel or, if it goes by column, columns.
 constexpr int64_t kPanelWidth = 4096;
 // Room for a last, partial packet. It also keeps the tables from sharing cache sets.
@@ -58,6 +60,8 @@ struct alignas(64) Tables {
   RunMap<W> runs;
   // Whether any of these scales is above the plan's safe one.
   bool may_overflow;
+  // Whether the steps have been through Tamed.
+  bool tame;
   Subnormals subnormals;
 };
 
@@ -67,16 +71,21 @@ struct alignas(64) LaneTables {
   W scale[kTableLength], zero_point[kTableLength];
 };
 
+// Those that a pass may take where its steps allow.
+struct Shortcuts {
+  bool avoids_subnormals, tames;
+};
+
 template <typename T>
 struct PanelKernels {
   using W = ScaleType<T>;
-  // Fills the tables' keys. If `out` is set, it is about to be written, and is fetched meanwhile.
-  void (*reduce)(const T* x, const T* out, const Panel& panel, Statistic statistic,
+  // Fills the tables' keys. `fused` says that the panel is mapped next.
+  void (*reduce)(const T* x, bool fused, const Panel& panel, Statistic statistic,
                  Tables<W>& tables);
   // Fills the tables' steps from keys, which start at the panel's first group. If `upcoming` is
   // set, what follows it is fetched meanwhile.
   void (*solve)(const Job<W>& job, const Panel& panel, const Key<W>* high, const Key<W>* low,
-                const void* upcoming, bool avoids_subnormals, Tables<W>& tables);
+                const void* upcoming, Shortcuts shortcuts, Tables<W>& tables);
   // `reduced` says that reduce has just seen this panel, so it is the next one that needs fetching.
   void (*map)(const Job<W>& job, const Panel& panel, bool reduced, const Tables<W>& tables);
   // The panel holds whole chunks. Those that are empty get no partial sum.

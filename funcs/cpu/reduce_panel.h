@@ -3,6 +3,7 @@
 // The keys of each group of a panel.
 
 #include "funcs/cpu/columns.h"
+#include "funcs/cpu/key_packets.h"
 #include "funcs/cpu/packet.h"
 #include "funcs/cpu/panel.h"
 #include "funcs/cpu/prefetch.h"
@@ -17,48 +18,31 @@ class PanelReducer {
   using Keys = KeysOf<V>;
   static constexpr int kSize = kLanes<W>;
   static constexpr int kUnroll = 4;
-  static constexpr int64_t kLongestShortRun = 256;
+  // See Fetch.
+  static constexpr int kSlower = 2;
+  // Along a run, bfloat16 is reduced before it is widened.
+  using Narrow = std::conditional_t<std::is_same_v<T, bfloat16>, int16_t, Key<W>>;
+  static constexpr int kStored = sizeof(Keys) / sizeof(Narrow);
 
   struct Extremes {
     Keys high, low;
   };
 
  public:
-  FQ_INLINE PanelReducer(const T* x, const T* out, const Panel& panel, bool sees_non_finite)
+  FQ_INLINE PanelReducer(const T* x, bool fused, const Panel& panel, bool sees_non_finite)
       : x_(x),
         panel_(panel),
         statistic_{kTwoSided, sees_non_finite},
-        // A short panel was fetched while the last one was mapped.
-        ahead_(out != nullptr && panel.rows == 1
-                   ? AddressOf(out, 0)
-                   : AddressOf(x, StreamAhead<T>(panel) * int64_t{sizeof(T)})) {}
+        is_short_(fused && panel.rows == 1),
+        ahead_(AddressOf(x, (is_short_ ? panel.offset + panel.cols - (panel.offset >> kSlower)
+                                       : StreamAhead<T>(panel)) *
+                                int64_t{sizeof(T)})) {}
 
   FQ_INLINE void ByRun(Tables<W>& tables) const {
-    for (int64_t row = 0; row < panel_.rows; ++row) {
-      int64_t at = panel_.offset + row * panel_.stride;
-      const int64_t row_end = at + panel_.cols;
-      int64_t group = 0;
-      if (panel_.run % kSize == 0 && panel_.run <= kLongestShortRun) {
-        for (; at + kSize * panel_.run <= row_end; group += kSize, at += kSize * panel_.run) {
-          const Extremes runs = ShortRuns<kSize>(at);
-          const auto fold = [&](Key<W>* entries, Keys keys) {
-            if (row > 0) keys = MaxKey(keys, LoadVector<Keys>(entries, kSize));
-            StoreVector(entries, keys, kSize);
-          };
-          fold(tables.high + group, runs.high);
-          if (kTwoSided) fold(tables.low + group, runs.low);
-        }
-      }
-      for (; group < panel_.groups; ++group, at += panel_.run) {
-        const Extremes run = Run(at, row_end - at < panel_.run ? row_end : at + panel_.run);
-        const auto fold = [&](Key<W>& entry, Keys keys) {
-          const Key<W> key = LargestLane<Key<W>, kSize>(keys);
-          entry = row == 0 ? key : MaxKey(entry, key);
-        };
-        fold(tables.high[group], run.high);
-        if (kTwoSided) fold(tables.low[group], run.low);
-      }
-    }
+    // With a constant length, a short run needs no loop.
+    if (panel_.run == 16) return ByRunOf<16>(tables);
+    if (panel_.run == 32) return ByRunOf<32>(tables);
+    ByRunOf<0>(tables);
   }
 
   FQ_INLINE void ByColumn(Tables<W>& tables) const {
@@ -72,6 +56,15 @@ class PanelReducer {
   }
 
  private:
+  // A short panel is in cache by now, so this takes little time, and fetches only the first quarter
+  // of the next.
+  template <int kCount>
+  FQ_INLINE void Fetch(int64_t at) const {
+    if (is_short_)
+      return Prefetch<(kCount * sizeof(T) >> kSlower)>(ahead_ + (at >> kSlower) * sizeof(T));
+    Prefetch<kCount * sizeof(T)>(ahead_ + at * sizeof(T));
+  }
+
   FQ_INLINE void Fold(int64_t at, int count, Extremes& extremes) const {
     const V values = LoadPacket(x_ + at, count);
     // Padding would count as a finite 0.
@@ -82,45 +75,111 @@ class PanelReducer {
     if (kTwoSided) extremes.low = MaxKey(extremes.low, real(LowKey(values, statistic_)));
   }
 
-  FQ_INLINE Extremes Run(int64_t at, int64_t end) const {
+  // The same for a whole packet of x as it lies in memory, into keys of type Narrow.
+  FQ_INLINE void FoldStored(int64_t at, int count, Extremes& extremes) const {
+    if constexpr (kStored == kSize) {
+      Fold(at, count, extremes);
+    } else {
+      const auto bits = LoadVector<Vector<uint16_t, kStored>>(&x_[at].bits, count);
+      const auto real = [&](auto keys) {
+        if (count < kStored) {
+          keys = Iota<uint16_t, kStored>() < static_cast<uint16_t>(count) ? keys : decltype(keys){};
+        }
+        return BitCast<Keys>(keys);
+      };
+      const Keys high = real(HighKeyOfBits<W, uint16_t>(bits, statistic_));
+      const Keys low = real(LowKeyOfBits<W, uint16_t>(bits, statistic_));
+      extremes.high = Larger<Narrow>(extremes.high, high);
+      if (kTwoSided) extremes.low = Larger<Narrow>(extremes.low, low);
+    }
+  }
+
+  FQ_INLINE Extremes Run(int64_t start, int64_t end) const {
     Extremes extremes{};
-    for (; at + kUnroll * kSize <= end; at += kUnroll * kSize) {
-      Prefetch<kUnroll * kSize * sizeof(T)>(ahead_ + at * sizeof(T));
-      FQ_EACH(i, kUnroll) Fold(at + int64_t{i} * kSize, kSize, extremes);
+    int64_t at = start;
+    for (; at + kUnroll * kStored <= end; at += kUnroll * kStored) {
+      Fetch<kUnroll * kStored>(at);
+      FQ_EACH(i, kUnroll) FoldStored(at + int64_t{i} * kStored, kStored, extremes);
     }
-    for (; at + kSize <= end; at += kSize) {
-      Prefetch<1>(ahead_ + at * sizeof(T));
-      Fold(at, kSize, extremes);
+    for (; at + kStored <= end; at += kStored) {
+      FoldStored(at, kStored, extremes);
     }
-    if (at < end) Fold(at, static_cast<int>(end - at), extremes);
+    // A maximum may see a value twice.
+    if (at < end && at > start) FoldStored(end - kStored, kStored, extremes);
+    if (at == start) FoldStored(at, static_cast<int>(end - at), extremes);
     return extremes;
   }
 
-  // Reduces kRuns runs together, each to kSize / kRuns neighbouring lanes. For a packet of runs
-  // that takes a third of the shuffles that reducing each alone would.
-  template <int kRuns>
+  // Reduces kRuns runs of kRun elements together, for LargestOfEach.
+  template <int kRuns, int kRun>
   FQ_INLINE Extremes ShortRuns(int64_t at) const {
-    if constexpr (kRuns == 1) {
+    if constexpr (kRuns == 1 || kRuns * kRun == kStored) {
       Extremes extremes{};
-      const int64_t end = at + panel_.run;
-      do {
-        Prefetch<1>(ahead_ + at * sizeof(T));
-        Fold(at, kSize, extremes);
-      } while ((at += kSize) < end);
+      FQ_EACH(i, kRuns * kRun / kStored) FoldStored(at + int64_t{i} * kStored, kStored, extremes);
       return extremes;
     } else {
-      const Extremes a = ShortRuns<kRuns / 2>(at);
-      const Extremes b = ShortRuns<kRuns / 2>(at + kRuns / 2 * panel_.run);
-      return {LargerOfPairs(a.high, b.high), kTwoSided ? LargerOfPairs(a.low, b.low) : Keys{}};
+      const Extremes a = ShortRuns<kRuns / 2, kRun>(at);
+      const Extremes b = ShortRuns<kRuns / 2, kRun>(at + kRuns / 2 * kRun);
+      return {LargerOfPairs<Narrow, kRuns>(a.high, b.high),
+              kTwoSided ? LargerOfPairs<Narrow, kRuns>(a.low, b.low) : Keys{}};
     }
+  }
+
+  // A packet of runs from `at` on, or as many as start before `end`.
+  FQ_INLINE Extremes AnyRuns(int64_t at, int64_t end) const {
+    Keys high[kSize];
+    Keys low[kSize];
+    FQ_EACH(i, kSize) high[i] = low[i] = Keys{};
+    for (int i = 0; i < kSize && at < end; ++i, at += panel_.run) {
+      const Extremes run = Run(at, end - at < panel_.run ? end : at + panel_.run);
+      high[i] = run.high;
+      low[i] = run.low;
+    }
+    return {LargestOfEach<Narrow, kSize>(high),
+            kTwoSided ? LargestOfEach<Narrow, kSize>(low) : Keys{}};
+  }
+
+  // kRun is the runs' length, or 0 for any.
+  template <int kRun>
+  FQ_INLINE void ByRunOf(Tables<W>& tables) const {
+    const int64_t batch = kSize * (kRun > 0 ? kRun : panel_.run);
+    const Stretches stretches = StretchesOf(panel_);
+    for (int64_t row = 0; row < panel_.rows; ++row) {
+      int64_t start = panel_.offset + row * panel_.stride;
+      for (int64_t first = 0; first < panel_.groups; first += stretches.groups) {
+        const int64_t end = start + stretches.cols;
+        // What a last packet writes past its groups, the next stretch overwrites.
+        for (int64_t at = start, group = first; at < end; at += batch, group += kSize) {
+          Extremes runs;
+          if constexpr (kRun > 0) {
+            Fetch<kSize * kRun>(at);
+            runs = at + batch <= end ? ShortRuns<kSize, kRun>(at) : FewRuns(at, end);
+          } else {
+            runs = AnyRuns(at, end);
+          }
+          const auto fold = [&](Key<W>* entries, Keys narrow) {
+            Keys keys = Widened<Narrow>(narrow);
+            if (row > 0) keys = MaxKey(keys, LoadVector<Keys>(entries, kSize));
+            StoreVector(entries, keys, kSize);
+          };
+          fold(tables.high + group, runs.high);
+          if (kTwoSided) fold(tables.low + group, runs.low);
+        }
+        start = end;
+      }
+    }
+  }
+
+  __attribute__((noinline)) Extremes FewRuns(int64_t at, int64_t end) const {
+    return AnyRuns(at, end);
   }
 
   // Several rows at a time, so that the tables are read and written less often than x.
   template <int kRows, bool kFirst = false>
   FQ_INLINE void Rows(int64_t row, int64_t stride, int64_t cols, Tables<W>& tables) const {
     const int64_t start = panel_.offset + row * stride;
-    const uintptr_t ahead =
-        panel_.rows == 1 ? ahead_ : AddressOf(x_, kRows * stride * int64_t{sizeof(T)});
+    const uintptr_t ahead = AddressOf(
+        x_, (panel_.rows == 1 ? StreamAhead<T>(panel_) : kRows * stride) * int64_t{sizeof(T)});
     const auto fold = [&](int64_t col, int count) {
       Extremes extremes{};
       if (!kFirst) extremes.high = LoadVector<Keys>(tables.high + col, kSize);
@@ -141,19 +200,20 @@ class PanelReducer {
   const T* x_;
   Panel panel_;
   Statistic statistic_;
+  bool is_short_;
   uintptr_t ahead_;
 };
 
 template <typename T>
-void ReducePanel(const T* x, const T* out, const Panel& panel, Statistic statistic,
+void ReducePanel(const T* x, bool fused, const Panel& panel, Statistic statistic,
                  Tables<ScaleType<T>>& tables) {
   const auto reduce = [&](const auto& reducer) {
     panel.by_column ? reducer.ByColumn(tables) : reducer.ByRun(tables);
   };
   if (statistic.two_sided) {
-    reduce(PanelReducer<T, true>(x, out, panel, statistic.sees_non_finite));
+    reduce(PanelReducer<T, true>(x, fused, panel, statistic.sees_non_finite));
   } else {
-    reduce(PanelReducer<T, false>(x, out, panel, statistic.sees_non_finite));
+    reduce(PanelReducer<T, false>(x, fused, panel, statistic.sees_non_finite));
   }
 }
 

@@ -8,12 +8,15 @@
 namespace fakequant::internal {
 namespace {
 
-// All in elements.
+// A fused panel of one row stays in the first-level cache, beside its output and the next panel.
+constexpr int64_t kFusedBytes = 8192;
+
+// The rest are in elements.
 // What one thread takes at a time.
 constexpr int64_t kTask = 1 << 16;
-// A fused panel of one row stays in the first-level cache, and any fused panel in the second. One
-// that goes by column is half as long, to leave room for its tables.
-constexpr int64_t kFusedRow = 1 << 10;
+// A fused row that goes by column leaves room for its tables.
+constexpr int64_t kFusedColumns = 1 << 9;
+// Any fused panel stays in the second-level cache.
 constexpr int64_t kFusedMost = 1 << 17;
 // Narrower strips of a wide matrix waste the memory's bandwidth.
 constexpr int64_t kLeastStrip = 1 << 10;
@@ -30,12 +33,13 @@ bool GoesByColumn(const Tiling& tiling) {
   const bool has_tail = run != kWidestPacket && run % (2 * kWidestPacket) != 0;
   // Spreading the steps over columns costs about a row's work, so more rows repay longer runs.
   const int64_t short_run = tiling.tile_rows > 1 ? 2 * kShortRun : kShortRun;
-  return run < kWidestPacket || (has_tail && run < short_run && tiling.size > run);
+  return run < kShortestRun || (has_tail && run < short_run && tiling.size > run);
 }
 
-// Short rows that end in a short block.
-bool HasRaggedRows(const Tiling& tiling) {
-  return tiling.tile_rows == 1 && tiling.size > tiling.cols && tiling.cols < kShortRow;
+// Rows that end in a short block, and are so short that a panel should take several.
+bool HasRaggedRows(const Tiling& tiling, int64_t element_bytes) {
+  const int64_t longest = GoesByColumn(tiling) ? kShortRow : kFusedBytes / element_bytes;
+  return tiling.tile_rows == 1 && tiling.size > tiling.cols && tiling.cols < longest;
 }
 
 // One row, with a tile for each of `tiling`'s rows.
@@ -67,24 +71,27 @@ Schedule::Cut::Piece Schedule::Cut::operator[](int64_t index) const {
   return {start, std::min({span_, tile_ - within, length_ - start}), tile, 1, within == 0};
 }
 
-Schedule::Schedule(const Tiling& tiling, bool fuse)
-    : Schedule(tiling, fuse, HasRaggedRows(tiling)) {}
+Schedule::Schedule(const Tiling& tiling, bool fuse, int64_t element_bytes)
+    : Schedule(tiling, fuse ? kFusedBytes / element_bytes : 0,
+               HasRaggedRows(tiling, element_bytes)) {}
 
-Schedule::Schedule(const Tiling& groups, bool fuse, bool joins_rows)
+Schedule::Schedule(const Tiling& groups, int64_t fused_row, bool joins_rows)
     : tiling_(joins_rows ? JoinRows(groups) : groups),
       run_(groups.tile_cols),
       runs_per_tile_(joins_rows ? groups.columns : 1),
-      by_column_(joins_rows || GoesByColumn(groups)) {
+      by_column_((joins_rows && groups.cols < kShortRow) || GoesByColumn(groups)) {
   const Tiling& tiling = tiling_;
   const int64_t run = tiling.tile_cols;
-  const int64_t widest = by_column_ ? kPanelWidth : std::min(run, kTask) * kPanelWidth;
+  const int64_t widest =
+      by_column_ ? kPanelWidth : std::min(run, kTask) * (kPanelWidth / runs_per_tile_);
   // A multiple of 16 groups fills the packets that solve them.
   const int64_t bunch = run <= (by_column_ ? kShortRun / 2 : kShortRun) ? kWidestPacket : 1;
-  const int64_t fused_row = run * bunch * CeilDivide(kFusedRow / (by_column_ ? 2 : 1), bunch * run);
-  const int64_t strip = tiling.tile_rows == 1 ? fused_row : run * CeilDivide(kLeastStrip, run);
+  const int64_t one_row =
+      run * bunch * CeilDivide(by_column_ ? kFusedColumns : fused_row, bunch * run);
+  const int64_t strip = tiling.tile_rows == 1 ? one_row : run * CeilDivide(kLeastStrip, run);
   int64_t span_cols = std::min({strip, widest, run * tiling.columns});
   int64_t span_rows = tiling.tile_rows;
-  if (!fuse || span_rows * span_cols > kFusedMost) {
+  if (fused_row == 0 || span_rows * span_cols > kFusedMost) {
     span_cols = std::min({kTask, widest, run * tiling.columns});
     span_rows = std::min(span_rows, std::max(kTask / span_cols, by_column_ ? kLeastRows : 1));
   }
@@ -93,7 +100,7 @@ Schedule::Schedule(const Tiling& groups, bool fuse, bool joins_rows)
 }
 
 Schedule::Schedule(const Tiling& tiling, const SumOrder& order)
-    : Schedule(tiling, /*fuse=*/false, /*joins_rows=*/false) {
+    : Schedule(tiling, /*fused_row=*/0, /*joins_rows=*/false) {
   // A run is cut only every kTask elements, and the lanes of that many fit their tables.
   static_assert(kTask % (kLinesAlong * kSumLanes) == 0 && kTask / kLinesAlong <= kPanelWidth);
   if (!order.down) return;

@@ -12,7 +12,7 @@ namespace fakequant::internal {
 class Schedule {
  public:
   // If `fuse`, panels hold whole groups wherever those fit in cache.
-  Schedule(const Tiling& tiling, bool fuse);
+  Schedule(const Tiling& tiling, bool fuse, int64_t element_bytes);
   // Panels hold whole chunks of `order`.
   Schedule(const Tiling& tiling, const SumOrder& order);
 
@@ -46,8 +46,9 @@ class Schedule {
     int64_t ratio_ = 0;
   };
 
-  // If `joins_rows`, the cuts treat each row of groups as one tile.
-  Schedule(const Tiling& groups, bool fuse, bool joins_rows);
+  // A `fused_row` of 0 fuses nothing. If `joins_rows`, the cuts treat each row of groups as one
+  // tile.
+  Schedule(const Tiling& groups, int64_t fused_row, bool joins_rows);
 
   Tiling tiling_;
   int64_t run_, runs_per_tile_;

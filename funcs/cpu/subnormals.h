@@ -54,7 +54,7 @@ bool RoundsOnce(const Grid<W>& grid, int64_t groups, const W* steps) {
 }
 
 // Chooses for a job that MayAvoidSubnormals, and lifts the tables' steps to match. `least` is of
-// the steps that give anything but zeros, and `largest` of all.
+// the steps of groups that hold more than zeros, and `largest` of all.
 template <typename V, typename W = ScalarOf<V>>
 FQ_INLINE Subnormals AvoidSubnormals(const ElementPlan<W>& element, V least, V largest,
                                      int64_t groups, Tables<W>& tables) {
@@ -62,9 +62,13 @@ FQ_INLINE Subnormals AvoidSubnormals(const ElementPlan<W>& element, V least, V l
   const auto any_above = [&](W bound) { return Lane<V>::AnyAbove(largest, Splat<V>(bound)); };
   // A subnormal x is then under 2^-25 of the finest step, and no output is subnormal.
   if (!any_below(0x1p-50F)) return any_above(0x1p50F) ? Subnormals::kKept : Subnormals::kFlushed;
-  // Up to there, an x that overflows when lifted saturates anyway. Paddle's clip needs x as it is.
+  // Paddle's clip needs x as it is, unless the range is so small that every output is a zero.
   const Branches& branches = element.branches;
-  if (any_above(0x1p20F) || branches.rounder == Rounder::kAwayInteger) return Subnormals::kKept;
+  if (branches.rounder == Rounder::kAwayInteger) {
+    return any_above(kTinyPaddleRange<W>) ? Subnormals::kKept : Subnormals::kFlushed;
+  }
+  // Up to there, an x that overflows when lifted saturates anyway.
+  if (any_above(0x1p20F)) return Subnormals::kKept;
 
   const bool lowers = branches.output == Output::kValue &&
                       any_below(Ieee<W>::kLeastNormal / FinestStep(element.grid)) &&

@@ -17,12 +17,15 @@ ScratchArray<W> SettleTensorScale(const Context& context, Job<W>& job, const T* 
   const bool computed = scheme.has_tensor_scale() && !given && plan.scale.data == nullptr;
   ScratchArray<W> scratch(context, computed && used_tensor_scale == nullptr ? 1 : 0);
   if (computed || (given && used_tensor_scale != nullptr)) {
-    ScratchArray<Key<W>> key;
-    if (computed) key = FindKeys(context, x, TileChannels({job.tiling.size}, std::nullopt));
+    const ScratchArray<Key<W>> key(context, computed && job.tiling.size > 0 ? 1 : 0);
     W* const out = used_tensor_scale != nullptr ? used_tensor_scale : scratch.data();
-    ForEach(
-        context, 1,
-        FindTensorScale<W>{plan.tensor_scale, key.data(), plan.range_level * plan.grid.high, out});
+    const FindTensorScale<W> find = {plan, key.data(), out};
+    if (key.data() != nullptr) {
+      const Tiling whole = TileChannels({job.tiling.size}, std::nullopt);
+      ReduceThen<T>(context, x, whole, Statistic{}, key.data(), nullptr, find);
+    } else {
+      ForEach(context, 1, find);
+    }
     plan.tensor_scale.data = out;
   }
   return scratch;
@@ -48,6 +51,24 @@ void RunScheme(const Context& context, Job<W>& job, const T* x, const Scheme& sc
       SettleTensorScale(context, job, x, scheme, used_tensor_scale);
   const ScratchArray<W> means = SettleMeans(context, job, x);
   Run<T>(context, job);
+}
+
+template <typename Byte, typename T>
+Byte* CheckMask(const TensorView<Byte>& mask, const TensorView<T>& other) {
+  CheckShape("mask", mask.shape, other.shape);
+  if (Overlap(mask.data, mask.size(), other.data, other.size() * int64_t{sizeof(T)})) {
+    Fail("mask overlaps another tensor; it must lie apart");
+  }
+  return CheckData("mask", mask);
+}
+
+template <typename T, typename W>
+void AttachMask(Job<W>& job, const QuantizeOptions<W>& options, const TensorView<const T>& x,
+                const TensorView<T>& out) {
+  if (!options.mask) return;
+  if (options.keep_non_finite) Fail("give mask or keep_non_finite, not both");
+  CheckMask(*options.mask, x);
+  job.mask = CheckMask(*options.mask, out);
 }
 
 template <typename T, typename Context, typename W = ScaleType<T>>
@@ -87,7 +108,24 @@ void FakeQuantizeFunctor<Context, T>::operator()(const Context& context,
   const DefaultFloatEnvironment environment;
   auto job = Planner<ScaleType<T>>::FakeQuantize({x.shape, kPrecision<T>}, scheme, options);
   Attach<T>(context, job, x, out);
+  AttachMask(job, options, x, out);
   RunScheme(context, job, x.data, scheme);
+}
+
+template <typename Context, typename T>
+void MaskedGradientFunctor<Context, T>::operator()(const Context& context,
+                                                   const TensorView<const T>& out_grad,
+                                                   const TensorView<const uint8_t>& mask,
+                                                   const TensorView<T>& x_grad) const {
+  using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
+  const DefaultFloatEnvironment environment;
+  auto job = Planner<ScaleType<T>>::Mask({out_grad.shape, kPrecision<T>});
+  CheckData("out_grad", out_grad);
+  CheckData("x_grad", x_grad);
+  Attach<T>(context, job, out_grad, x_grad);
+  // It is only read.
+  job.mask = const_cast<uint8_t*>(CheckMask(mask, x_grad));
+  Run<T>(context, job);
 }
 
 template <typename Context, typename T>
@@ -115,12 +153,14 @@ void QuantizeFunctor<Context, T>::operator()(const Context& context, const Tenso
   auto job = Planner<W>::Quantize({x.shape, kPrecision<T>}, scheme, options, used);
   // A computed power-of-two scale is NaN for such a group anyway, and that is its encoding.
   const bool scale_holds_nan = job.scales.computed && job.scales.statistic.sees_non_finite;
-  ScratchArray<Key<W>> nan_keys;
-  if (!scheme.format.has_nan() && !scale_holds_nan) {
-    nan_keys = FindKeys(context, CheckData("x", x), job.tiling, /*sees_non_finite=*/true);
-  }
-  job.scales.nan_keys = nan_keys.data();
+  job.scales.marks_nan = !scheme.format.has_nan() && !scale_holds_nan;
   Attach<T>(context, job, x, codes);
+  if (kOnHost<Context> && job.scales.marks_nan) {
+    const Tiling whole = TileChannels(x.shape, std::nullopt);
+    if (IsNan(BitCast<W>(*FindKeys(context, x.data, whole, /*sees_non_finite=*/true).data()))) {
+      Fail("x holds NaN, and the format has no code for it");
+    }
+  }
   RunScheme(context, job, x.data, scheme, used.tensor_scale ? used.tensor_scale->data : nullptr);
 }
 

@@ -18,23 +18,23 @@ struct DecodeAbsMax {
   }
 };
 
-// `reach` is the largest level times the largest block scale.
+// It takes the abs-max to the largest level times the largest block scale.
 template <typename W>
-FQ_INLINE W TensorScale(W abs_max, W reach, const Given<W>& limits) {
-  return Clamp(abs_max / reach, limits.least, limits.most);
+FQ_INLINE W TensorScale(W abs_max, const ScalePlan<W>& plan) {
+  return Clamp(Quotient(abs_max, plan.range_level * plan.grid.high), plan.tensor_scale.least,
+               plan.tensor_scale.most);
 }
 
+// The caller's if it is given, else from the key of the tensor's abs-max, which may be null.
 template <typename W>
 struct FindTensorScale {
-  // The caller's if it is given, else from the key of the tensor's abs-max.
-  Given<W> given;
+  ScalePlan<W> plan;
   const Key<W>* key;
-  W reach;
   W* out;
 
   FQ_INLINE void operator()(int64_t /*i*/) const {
-    *out = given.data != nullptr ? *given.data
-                                 : TensorScale(MagnitudeOfKey<W>(*key, Statistic{}), reach, given);
+    const W abs_max = key != nullptr ? MagnitudeOfKey<W>(*key, Statistic{}) : 0;
+    *out = plan.tensor_scale.data != nullptr ? *plan.tensor_scale.data : TensorScale(abs_max, plan);
   }
 };
 

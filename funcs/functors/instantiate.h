@@ -22,10 +22,12 @@
   template struct AbsMaxFakeQuantFunctor<Context, T>;             \
   template struct DequantizeLevelsFunctor<Context, T>;            \
   template struct internal::ObserveFunctor<Context, T>;           \
+  template struct internal::RecallFunctor<Context, T>;            \
   template struct HistogramFunctor<Context, T>;                   \
   template struct CastFunctor<Context, T>;                        \
   template struct FakeQuantizeFunctor<Context, T>;                \
   template struct ClippedGradientFunctor<Context, T>;             \
+  template struct MaskedGradientFunctor<Context, T>;              \
   template struct LearnedGradientFunctor<Context, T>;             \
   template struct QuantizeFunctor<Context, T>;                    \
   template struct DequantizeFunctor<Context, T>

@@ -21,7 +21,7 @@ internal::LevelPlan<W> internal::PlanLevel(W range, const LevelOptions& options)
                                         {options, std::nullopt, /*dequantize=*/false});
   Planner<W>::CheckValues(job);
   const W to_level = host::PaddleStep(range, job.scales).to_level;
-  const bool even = job.element.branches.rounder == Rounder::kEvenInteger;
+  const bool even = job.element.branches.rounder == Rounder::kSignedInteger;
   return {job.element.grid, to_level, even, range * to_level};
 }
 

@@ -14,7 +14,12 @@
 //   ForEach(context, count, op)
 //       Calls op(i) on the device for each i below `count`.
 //
-// It may also declare a ForEachPiece of its own, in place of the one below.
+// A GPU also declares:
+//
+//   MapRecalled<T>(context, job, tracker)
+//       Map, with an observer's ranges in place of the keys or, in two levels, the tensor's scale.
+//
+// It may declare a ForEachPiece and a ReduceThen of its own, in place of those below.
 //
 // None of them is given an empty tensor or a count of 0.
 
@@ -58,6 +63,14 @@ void ForEachIfAny(const Context& context, int64_t count, const Op& op) {
 template <typename Context, typename Op>
 void ForEachPiece(const Context& context, int64_t count, int64_t /*elements*/, const Op& op) {
   ForEach(context, count, op);
+}
+
+// Reduce, and then op(group) for each group. A GPU saves a launch by it.
+template <typename T, typename Context, typename Op>
+void ReduceThen(const Context& context, const T* x, const Tiling& tiling, Statistic statistic,
+                Key<ScaleType<T>>* high, Key<ScaleType<T>>* low, const Op& op) {
+  Reduce<T>(context, x, tiling, statistic, high, low);
+  ForEach(context, tiling.groups, op);
 }
 
 template <typename W>

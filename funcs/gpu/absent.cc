@@ -5,6 +5,7 @@
 #include "fakequant/context.h"
 #include "fakequant/detail/lane.h"
 #include "funcs/calibration/histogram.h"
+#include "funcs/observer/observer_ops.h"
 #include "funcs/plan/job.h"
 #include "funcs/plan/sum_order.h"
 
@@ -29,6 +30,12 @@ void Reduce(const Context& /*context*/, const T* /*x*/, const Tiling& /*tiling*/
 
 template <typename T>
 void Map(const Context& /*context*/, const Job<ScaleType<T>>& /*job*/) {
+  Refuse();
+}
+
+template <typename T>
+void MapRecalled(const Context& /*context*/, const Job<ScaleType<T>>& /*job*/,
+                 const Tracker& /*tracker*/) {
   Refuse();
 }
 

@@ -15,9 +15,9 @@ FQ_DEVICE void DrawRun(uint64_t seed, uint64_t first, Bits* draws) {
   uint32_t stream[4 * kQuads] = {};
   FQ_EACH(quad, kQuads) {
     if (4 * quad < skipped + kCount) {
-      uint64_t words[4];
+      uint32_t words[4];
       DrawQuad((first + uint64_t{4} * quad) / 4, seed, words);
-      FQ_EACH(i, 4) stream[4 * quad + i] = static_cast<uint32_t>(words[i]);
+      FQ_EACH(i, 4) stream[4 * quad + i] = words[i];
     }
   }
   // Two conditional shifts, because indexing by `skipped` would move the array out of registers.

@@ -12,12 +12,13 @@ namespace fakequant::FAKEQUANT_BACKEND {
 template <typename W>
 struct CountLaunch {
   CountJob<W> job;
-  int64_t first_block;
+  int64_t first_block, per_block;
   Divisor<int64_t> channels, run;
   int shared_cells;
 };
 
-template <typename T>
+// A thread takes kWidth values at a time, which lie in one run.
+template <typename T, int kWidth>
 FQ_KERNEL(kThreads, 1)
 void CountKernel(CountLaunch<ScaleType<T>> launch) {
   using W = ScaleType<T>;
@@ -35,16 +36,18 @@ void CountKernel(CountLaunch<ScaleType<T>> launch) {
   for (int cell = thread; cell < launch.shared_cells; cell += threads) counts[cell] = 0;
   __syncthreads();
   const int64_t run = launch.run.value();
-  const int64_t end = Min(job.tiling.rows * run, (part + 1) * kCountedPerBlock);
-  for (int64_t i = part * kCountedPerBlock + thread; i < end; i += threads) {
+  const int64_t end = Min(job.tiling.rows * run, (part + 1) * launch.per_block);
+  for (int64_t i = part * launch.per_block + thread * kWidth; i < end; i += threads * kWidth) {
     const int64_t at = launch.run.Quotient(i) * (job.tiling.cols - run) + channel * run + i;
-    W value;
-    Widen(Pack<T, 1>::Load(job.x, at), &value);
-    const Key<W> cell = CellOfValue(value, job.binning, rung_offset);
-    if (cell < launch.shared_cells) {
-      atomicAdd(counts + cell, 1U);
-    } else {
-      AtomicAddCount(row + cell, 1);
+    W values[kWidth];
+    Widen(Pack<T, kWidth>::Load(job.x, at), values);
+    FQ_EACH(j, kWidth) {
+      const Key<W> cell = CellOfValue(values[j], job.binning, rung_offset);
+      if (cell < launch.shared_cells) {
+        atomicAdd(counts + cell, 1U);
+      } else {
+        AtomicAddCount(row + cell, 1);
+      }
     }
   }
   __syncthreads();

@@ -4,7 +4,7 @@
 // that chunk's lines: see funcs/plan/sum_order.h.
 
 #include "funcs/gpu/access.h"
-#include "funcs/gpu/partition.h"
+#include "funcs/gpu/divisor.h"
 #include "funcs/math/learned.h"
 
 namespace fakequant::FAKEQUANT_BACKEND {
@@ -77,7 +77,7 @@ FQ_DEVICE void ReportLanes(const SumOrder& order, const Strand& strand, bool rea
     return;
   }
   // Neighbours are added first within the thread, and then between threads.
-  FQ_EACH(level, 3) {
+  FQ_EACH(level, 2) {
     FQ_EACH(i, kWidth >> (level + 1)) lanes[i] = lanes[i + i] + lanes[i + i + 1];
   }
   W sum = lanes[0];
@@ -88,16 +88,18 @@ FQ_DEVICE void ReportLanes(const SumOrder& order, const Strand& strand, bool rea
   if (real && strand.lane == 0) partials[strand.chunk] = sum;
 }
 
-// The route is kRuns for vectors, whichever way the sums go, or kScalars.
-template <typename T, Route kRoute>
-FQ_KERNEL(kThreads, 1)
+// Each element of a slot has a step and two sums in registers, so eight would be too many.
+template <typename T>
+inline constexpr int kLearnedWidth = sizeof(T) == 8 ? 2 : 4;
+
+template <typename T, int kWidth>
+FQ_KERNEL(kThreads, sizeof(T) == 8 ? 1 : 2)
 void LearnKernel(LearnedLaunch<ScaleType<T>> launch) {
   using W = ScaleType<T>;
-  constexpr int kWidth = kSlotWidth<T, kRoute>;
-  // x and the gradient each have half of the slots in flight.
-  constexpr int kDepth = kSlotDepth<kRoute> / 2;
-  static_assert(kSumLanes <= kWarp && kWidth <= 8);
-  const int64_t thread = launch.first_thread + int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  // x and the gradient each have half of the bytes in flight.
+  constexpr int kDepth = kWidth * sizeof(T) < kVectorBytes ? kVectorDepth : kVectorDepth / 2;
+  static_assert(kSumLanes <= kWarp && kWidth <= 4);
+  const int64_t thread = launch.first_thread + int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const bool real = thread < launch.threads;
   const Strand strand = StrandOf(RereadFirst(launch), real ? thread : 0, kWidth);
   Step<W> steps[kWidth];

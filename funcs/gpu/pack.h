@@ -27,6 +27,17 @@ struct Pack {
     return *reinterpret_cast<const Pack*>(static_cast<const Element*>(tensor) + at);
   }
   FQ_DEVICE void Store(void* tensor, int64_t at) const {
+#if defined(__CUDA_ARCH__) && !defined(FAKEQUANT_USE_HIP)
+    // nvcc splits some plain stores into words.
+    if constexpr (kBytes == kVectorBytes) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                   :
+                   : "l"(__cvta_generic_to_global(static_cast<Element*>(tensor) + at)),
+                     "r"(units[0]), "r"(units[1]), "r"(units[2]), "r"(units[3])
+                   : "memory");
+      return;
+    }
+#endif
     *reinterpret_cast<Pack*>(static_cast<Element*>(tensor) + at) = *this;
   }
 
@@ -35,9 +46,12 @@ struct Pack {
 
 template <typename T, int kCount>
 FQ_DEVICE void Widen(const Pack<T, kCount>& pack, ScaleType<T>* values) {
-  if constexpr (std::is_same_v<T, bfloat16> && kCount > 1) {
-    const auto pairs = BitCast<typename Pack<uint32_t, kCount / 2>::Elements>(pack);
-    FQ_EACH(i, kCount) values[i] = FromBfloat16<float>(pairs.at[i / 2] >> (i % 2 * 16));
+  if constexpr (sizeof(T) == 2 && kCount > 1) {
+    FQ_EACH(i, kCount) {
+      const uint32_t bits = pack.units[i / 2] >> (i % 2 * 16);
+      values[i] = std::is_same_v<T, bfloat16> ? FromBfloat16<float>(bits)
+                                              : Widen(float16{static_cast<uint16_t>(bits)});
+    }
   } else {
     const auto elements = pack.elements();
     FQ_EACH(i, kCount) {

@@ -14,6 +14,11 @@ template <typename W>
 struct Entry {
   Key<W> high, low;
   Step<W> step;
+  // What Tamed makes of its `to_level`, if it is `tame`.
+  W tamed;
+  bool tame;
+  // Where its scale was reported, for MarkNan.
+  W* reported;
 };
 
 // A gap after every 32 entries spreads the columns of a warp's vectors over the banks.
@@ -44,9 +49,8 @@ class Panel {
   using Packs = Pack<T, kWidth>[kDepth];
 
   FQ_DEVICE explicit Panel(const Partition& partition) : partition_(partition) {
-    const int64_t panel =
-        partition.first_panel + static_cast<int>(blockIdx.x) * partition.direction;
-    const int64_t strip = partition.across.pieces.Quotient(panel);
+    const int panel = partition.first_panel + static_cast<int>(blockIdx.x) * partition.direction;
+    const int strip = partition.across.pieces.Quotient(panel);
     across_ = PieceOf(partition.across, panel - strip * partition.across.pieces.value());
     origin_ = across_.start;
     first_group_ = across_.first_tile;
@@ -55,7 +59,7 @@ class Panel {
       down_ = {0, 0, partition.down.span, partition.down.tiles_per_piece, true};
       return;
     }
-    const int64_t batch = partition.down.pieces.Quotient(strip);
+    const int batch = partition.down.pieces.Quotient(strip);
     down_ = PieceOf(partition.down, strip - batch * partition.down.pieces.value());
     origin_ += (batch * partition.down.length + down_.start) * partition.across.length;
     first_group_ += (batch * partition.down.tiles + down_.first_tile) * partition.across.tiles;
@@ -80,6 +84,16 @@ class Panel {
     const int group =
         band * partition_.row_groups.value() + partition_.tile_cols.Quotient(slot.col + i);
     return EntryAt(slot.real ? group : 0);
+  }
+
+  // Gives a NaN scale to the group of each NaN in the slot.
+  FQ_DEVICE void MarkNan(const Job<W>& job, const Slot& slot) const {
+    FQ_UNROLL_BY(1)
+    for (int i = 0; slot.real && i < kWidth; ++i) {
+      W value;
+      Widen(Pack<T, 1>::Load(job.x, slot.at + i), &value);
+      if (IsNan(value)) *EntryOf(slot, i).reported = value;
+    }
   }
 
   // Calls visit(entry, its group's number in the tensor) once for each group, across the block.

@@ -31,8 +31,8 @@ struct Cut {
   int span;
   // At least one of these two is 1.
   int tiles_per_piece;
-  Divisor<int64_t> pieces_per_tile;
-  Divisor<int64_t> pieces;
+  Divisor<int> pieces_per_tile;
+  Divisor<int> pieces;
 };
 
 struct Piece {
@@ -42,10 +42,10 @@ struct Piece {
   bool leads;
 };
 
-FQ_INLINE Piece PieceOf(const Cut& cut, int64_t index) {
-  const int64_t whole = cut.pieces_per_tile.Quotient(index);
-  const int64_t within = (index - whole * cut.pieces_per_tile.value()) * cut.span;
-  const int64_t first_tile = whole * cut.tiles_per_piece;
+FQ_INLINE Piece PieceOf(const Cut& cut, int index) {
+  const int whole = cut.pieces_per_tile.Quotient(index);
+  const int64_t within = int64_t{index - whole * cut.pieces_per_tile.value()} * cut.span;
+  const int64_t first_tile = int64_t{whole} * cut.tiles_per_piece;
   const int64_t start = first_tile * cut.tile + within;
   const auto least = [](int64_t a, int64_t b) { return a < b ? a : b; };
   const int64_t room = least(cut.tiles_per_piece * cut.tile - within, cut.length - start);
@@ -59,8 +59,7 @@ struct Partition {
   // True if no group is shared between panels.
   bool whole_groups;
   // Block b takes panel first_panel + b * direction.
-  int64_t first_panel;
-  int direction;
+  int first_panel, direction;
 
   // Thread t, if below `stride`, takes slots t, t + stride and so on, for `rounds` rounds.
   int threads, stride, rounds;

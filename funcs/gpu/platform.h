@@ -42,7 +42,7 @@ namespace fakequant::FAKEQUANT_BACKEND {
 using Context = GPUContext<FAKEQUANT_PLATFORM>;
 
 // As many bytes as the launch asked for.
-extern __shared__ uint64_t shared_memory[];
+extern __shared__ uint64_t shared_memory[] __attribute__((aligned(kVectorBytes)));
 
 // Within a logical warp of kWarp lanes, however wide the hardware's is. Every lane must call it.
 template <typename Value>
@@ -87,6 +87,14 @@ FQ_DEVICE const Parameter& RereadFirst([[maybe_unused]] const Parameter& paramet
 #endif
 }
 
+// The same for a value, so that it keeps no test of it in scalar registers.
+FQ_DEVICE int Afresh(int value) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 FQ_DEVICE float Widen(float16 value) { return __half2float(__ushort_as_half(value.bits)); }
 
 // Rounds two floats to nearest-even, into the low and the high half of a word.
@@ -99,6 +107,19 @@ FQ_DEVICE uint32_t NarrowPair(bfloat16 /*type*/, float low, float high) {
   return ToBfloat16(low) | (ToBfloat16(high) << 16);
 #else
   return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+#endif
+}
+
+// In each half of a word, the signed maximum of a + b and c, which is not negative.
+FQ_DEVICE uint32_t AddThenMaxOfHalves(uint32_t a, uint32_t b, uint32_t c) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && !defined(FAKEQUANT_USE_HIP)
+  return __viaddmax_s16x2(a, b, c);
+#else
+  const auto half = [&](int shift) {
+    const auto sum = static_cast<int16_t>((a >> shift) + (b >> shift));
+    return static_cast<uint32_t>(Max<int>(sum, static_cast<int16_t>(c >> shift))) << shift;
+  };
+  return half(0) | half(16);
 #endif
 }
 
@@ -116,15 +137,16 @@ inline int CountDevices() {
   return 0;
 }
 
+#ifdef FAKEQUANT_USE_HIP
 // Makes a device current while it lives.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
-    Check(FQ_RUNTIME(GetDevice)(&previous_), "select", device);
-    if (previous_ != device) Check(FQ_RUNTIME(SetDevice)(device), "select", device);
+    Check(hipGetDevice(&previous_), "select", device);
+    if (previous_ != device) Check(hipSetDevice(device), "select", device);
   }
   ~DeviceGuard() {
-    if (previous_ != device_) static_cast<void>(FQ_RUNTIME(SetDevice)(previous_));
+    if (previous_ != device_) static_cast<void>(hipSetDevice(previous_));
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
@@ -133,6 +155,45 @@ class DeviceGuard {
   int device_;
   int previous_ = 0;
 };
+#else
+// The library does not link the driver, so that it loads where there is none.
+template <typename Argument>
+auto DriverFunction(const char* name, int device) {
+  void* address = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t error =
+      cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault);
+#else
+  const cudaError_t error = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault);
+#endif
+  Check(error, "select", device);
+  return reinterpret_cast<int (*)(Argument)>(address);
+}
+
+// Makes a device current while it lives. It then gives the thread its context back, or none: to
+// select the last device again would create a context on GPU 0 in every rank.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) {
+    static const auto get_context = DriverFunction<void**>("cuCtxGetCurrent", device);
+    static const auto set_context = DriverFunction<void*>("cuCtxSetCurrent", device);
+    int current = 0;
+    Check(cudaGetDevice(&current), "select", device);
+    if (get_context(&previous_) == 0 && previous_ != nullptr && current == device) return;
+    Check(cudaSetDevice(device), "select", device);
+    restore_ = set_context;
+  }
+  ~DeviceGuard() {
+    if (restore_ != nullptr) restore_(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_ = nullptr;
+  int (*restore_)(void*) = nullptr;
+};
+#endif
 
 struct LaunchShape {
   int64_t blocks;

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/checks.h"
+#include "funcs/gpu/flat.h"
 #include "funcs/gpu/partition.h"
 #include "funcs/plan/job.h"
 
@@ -38,6 +39,7 @@ class Schedule {
   void ForEachLaunch(bool backward, const Launcher& launch,
                      int64_t most_blocks = kMostBlocks) const {
     int64_t panels = tiling_.batches * down_.pieces.value() * across_.pieces.value();
+    if (panels > INT32_MAX) Fail("x has too many elements for a GPU: ", tiling_.size);
     // Only a tensor of one row can end inside a vector. Its last panel goes by scalars.
     if (tiling_.cols % Width(route_) != 0) launch(Arrange(Route::kScalars, --panels, 1), 1);
     for (int64_t done = 0; done < panels; done += most_blocks) {
@@ -52,7 +54,9 @@ class Schedule {
   static Route ChooseRoute(const Tiling& tiling, int64_t width) {
     const bool aligned_rows = tiling.cols % width == 0;
     const bool aligned_tiles = tiling.tile_cols % width == 0 || tiling.columns == 1;
-    if (aligned_tiles && (aligned_rows || tiling.size == tiling.cols)) return Route::kRuns;
+    // One row's last, short vector takes a launch of its own.
+    const bool repays = tiling.size == tiling.cols && tiling.size > kLeastSplit * 2;
+    if (aligned_tiles && (aligned_rows || repays)) return Route::kRuns;
     const bool fits_block = std::lcm(tiling.tile_cols, width) <= kMostThreads * width;
     const bool fills_warp = tiling.tile_rows >= kLeastColumnRows &&
                             tiling.tile_rows * tiling.cols >= width * kWarp * kVectorDepth;
@@ -71,8 +75,8 @@ class Schedule {
             tiles,
             static_cast<int>(std::min({span, per_piece * tile, length})),
             static_cast<int>(per_piece),
-            Divisor<int64_t>(per_tile),
-            Divisor<int64_t>(pieces)};
+            Divisor<int>(per_tile),
+            Divisor<int>(pieces)};
   }
 
   static int64_t Depth(Route route) {
@@ -83,6 +87,11 @@ class Schedule {
   }
   // The elements that one thread takes in one round.
   int64_t Share() const { return Width(route_) * Depth(route_); }
+  // What a block takes in one round. It is less in a small tensor, which then has enough blocks.
+  int64_t Usual() const {
+    const BlockShare share(tiling_.size / Share() * kVectorDepth);
+    return Share() / kVectorDepth * share.depth * share.warps * kWarp;
+  }
   // The narrowest strip of whole tiles and whole slots.
   int64_t Unit() const {
     return route_ == Route::kColumns ? std::lcm(tiling_.tile_cols, Width(route_))
@@ -96,8 +105,11 @@ class Schedule {
 
   // As many tiles as fill a block, unless even the fewest are too much for one.
   bool TakeWholeTiles(Pass pass) {
-    const int64_t usual = Share() * kThreads;
-    const int64_t most = pass == Pass::kMap ? usual : Share() * kMostThreads * kMostFusedRounds;
+    const int64_t usual = Usual();
+    const int64_t fusable = Share() * kMostThreads * kMostFusedRounds;
+    // A few large groups would leave most of the device idle.
+    const int64_t fair = tiling_.size < kLeastSplit ? fusable : tiling_.size / kMultiprocessors;
+    const int64_t most = pass == Pass::kMap ? usual : std::min(fusable, fair);
     const int64_t rows = tiling_.tile_rows;
     const int64_t least = RoundUp(rows == 1 ? 1 : kLineBytes / element_bytes_, Unit());
     if (rows * std::min(least, tiling_.cols) > most) return false;
@@ -117,7 +129,7 @@ class Schedule {
     const int64_t most_rounds = pass == Pass::kReduce       ? kMostReduceRounds
                                 : route_ == Route::kColumns ? kMostColumnRounds
                                                             : 1;
-    const int64_t usual = Share() * kThreads;
+    const int64_t usual = Usual();
     rounds_ = std::clamp<int64_t>(tiling_.size / (usual * kEnoughBlocks), 1, most_rounds);
     const int64_t room = usual * rounds_;
     const int64_t strip = Width(route_) * kWarp;
@@ -127,7 +139,7 @@ class Schedule {
       return CutInto(1, RoundUp(CeilDivide(tiling_.tile_cols, parts), strip));
     }
     const int64_t cols = RoundUp(strip, Unit());
-    CutInto(std::min(room / std::min(cols, tiling_.cols), tiling_.tile_rows), cols);
+    CutInto(std::clamp<int64_t>(room / std::min(cols, tiling_.cols), 1, tiling_.tile_rows), cols);
   }
 
   Partition Arrange(Route route, int64_t first_panel, int direction) const {
@@ -136,7 +148,7 @@ class Schedule {
     partition.down = down_;
     partition.across = across_;
     partition.whole_groups = holds_whole_groups();
-    partition.first_panel = first_panel;
+    partition.first_panel = static_cast<int>(first_panel);
     partition.direction = direction;
     const int64_t row_slots = CeilDivide(across_.span, Width(route));
     partition.row_slots = Divisor<int>(row_slots);

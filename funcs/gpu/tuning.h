@@ -19,14 +19,30 @@ constexpr int kVectorBytes = 16;
 // Slots in flight for each thread.
 constexpr int kVectorDepth = 4;
 constexpr int kScalarDepth = 8;
-// Scalars that share the branches of one Transform.
-constexpr int kScalarsAtOnce = 4;
+// Scalars that share one pass through the formulas' branches.
+template <typename T>
+inline constexpr int kScalarsAtOnce = sizeof(T) == 8 ? 2 : 4;
 
 // A block has about kThreads, and up to kMostThreads if that keeps a group in registers.
 constexpr int kThreads = 256;
 constexpr int kMostThreads = 512;
-// Of kMostThreads each. It holds the common kernels to 64 registers.
+// Of kMostThreads each. It holds a reduction of panels to 64 registers.
 constexpr int kResidentBlocks = 2;
+// A thread of a flat kernel takes this many elements, which repay finding them and their scale.
+constexpr int kFlatShare = 32;
+// The threads that a multiprocessor is to hold of a flat kernel, which sets its registers: 64, or
+// 128 where the slots or the draws take many.
+constexpr int kLeanThreads = 1024;
+constexpr int kHeavyThreads = 512;
+// The fewest slots that repay a team.
+constexpr int kLeastRunSlots = 8;
+// A small tensor is cut into this many blocks if it can be.
+constexpr int64_t kLeastBlocks = 256;
+// From kLeastSplit elements, to have a block for each of these goes before keeping a group in one.
+constexpr int64_t kMultiprocessors = 132;
+constexpr int64_t kLeastSplit = 1 << 16;
+// Two waves of a flat reduction's blocks. Each leaves partial keys for the merge.
+constexpr int64_t kReducingBlocks = 2 * kLeanThreads / kThreads * kMultiprocessors;
 // HIP takes fewer than 2^32 threads in one launch.
 constexpr int64_t kMostBlocks = 1 << 22;
 
@@ -47,7 +63,8 @@ constexpr int kLineBytes = 128;
 // Fewer rows do not repay keeping a step for each column.
 constexpr int kLeastColumnRows = 4;
 
-// The values that one block adds to a histogram, and the 32-bit counts that it keeps meanwhile.
+// The most values that one block adds to a histogram, and the 32-bit counts that it keeps
+// meanwhile.
 constexpr int64_t kCountedPerBlock = 1 << 14;
 constexpr int kMostSharedCells = 4096;
 

@@ -2,6 +2,8 @@
 
 // Between a value, its place in a code book, and its code.
 
+#include <type_traits>
+
 #include "fakequant/detail/round.h"
 #include "funcs/plan/job.h"
 
@@ -23,27 +25,39 @@ struct Lookup {
   }
 };
 
-// The search's first three steps, which give the code without its last bit.
-template <int kCount = 8, typename V>
-FQ_INLINE BitsOf<V> FindPair(V value, const Book<ScalarOf<V>>& book) {
-  if constexpr (kCount == 2) {
-    return value > book.thresholds[1] ? BitsOf<V>{} + 1 : BitsOf<V>{};
+// index * 2, plus 1 where `rises`. A packet's comparison gives -1 for true.
+template <typename Bits, typename Mask>
+FQ_INLINE Bits Descend(Bits index, Mask rises) {
+  if constexpr (std::is_same_v<Mask, bool>) {
+    return index + index + (rises ? 1 : 0);
   } else {
-    const BitsOf<V> index = FindPair<kCount / 2>(value, book);
-    const V threshold = Lookup<V>::template Of<kCount / 2>(book.thresholds + kCount / 2, index);
-    return value > threshold ? index + index + 1 : index + index;
+    return index + index - BitCast<Bits>(rises);
   }
 }
 
-template <typename V>
-FQ_INLINE auto IsOddCode(V value, BitsOf<V> pair, const Book<ScalarOf<V>>& book) {
-  return value > Lookup<V>::template Of<8>(book.thresholds + 8, pair);
+// The search but for its last step, in a book of at most kPairs pairs. It gives the code without
+// its last bit.
+template <int kPairs = 8, int kCount = kPairs, typename V>
+FQ_INLINE BitsOf<V> FindPair(V value, const Book<ScalarOf<V>>& book) {
+  constexpr int kFirst = kCount * 4 / kPairs;
+  if constexpr (kCount == 2) {
+    return Descend(BitsOf<V>{}, value > book.thresholds[kFirst]);
+  } else {
+    const BitsOf<V> index = FindPair<kPairs, kCount / 2>(value, book);
+    return Descend(index,
+                   value > Lookup<V>::template Of<kCount / 2>(book.thresholds + kFirst, index));
+  }
 }
 
-template <typename V, typename Mask>
+template <int kPairs = 8, typename V>
+FQ_INLINE auto IsOddCode(V value, BitsOf<V> pair, const Book<ScalarOf<V>>& book) {
+  return value > Lookup<V>::template Of<kPairs>(book.thresholds + 8, pair);
+}
+
+template <typename V, int kPairs = 8, typename Mask>
 FQ_INLINE V ValueInPair(BitsOf<V> pair, Mask odd, const Book<ScalarOf<V>>& book) {
-  const V low = Lookup<V>::template Of<8>(book.even, pair);
-  const V high = Lookup<V>::template Of<8>(book.odd, pair);
+  const V low = Lookup<V>::template Of<kPairs>(book.even, pair);
+  const V high = Lookup<V>::template Of<kPairs>(book.odd, pair);
   return odd ? high : low;
 }
 
@@ -51,7 +65,7 @@ FQ_INLINE V ValueInPair(BitsOf<V> pair, Mask odd, const Book<ScalarOf<V>>& book)
 template <typename V>
 FQ_INLINE BitsOf<V> FindCode(V value, const Book<ScalarOf<V>>& book) {
   const BitsOf<V> pair = FindPair(value, book);
-  return IsOddCode(value, pair, book) ? pair + pair + 1 : pair + pair;
+  return Descend(pair, IsOddCode(value, pair, book));
 }
 
 // Only the code's four lowest bits count.
@@ -66,10 +80,11 @@ FQ_INLINE V UnlessBeyond(V level, V value, const Book<ScalarOf<V>>& book) {
   return ClampTo(value, book.low_edge, book.high_edge) == value ? level : value;
 }
 
-template <typename V>
-FQ_INLINE V RoundToBook(V value, const Book<ScalarOf<V>>& book) {
-  const BitsOf<V> pair = FindPair(value, book);
-  return UnlessBeyond(ValueInPair<V>(pair, IsOddCode(value, pair, book), book), value, book);
+// The value that the thresholds pick.
+template <int kPairs, typename V>
+FQ_INLINE V ValueInBook(V value, const Book<ScalarOf<V>>& book) {
+  const BitsOf<V> pair = FindPair<kPairs>(value, book);
+  return ValueInPair<V, kPairs>(pair, IsOddCode<kPairs>(value, pair, book), book);
 }
 
 template <typename V>

@@ -35,9 +35,12 @@ FQ_INLINE V Decode(BitsOf<V> code, const Grid<ScalarOf<V>>& grid,
   const V normal = BitCast<V>((body + coding.rebias) << grid.dropped);
   const V subnormal = BitCast<V>((body >> coding.finer) + ToBits(grid.magic)) - grid.magic;
   const V finite = body >= coding.first_normal ? normal : subnormal;
+  const BitsOf<V> sign = (code << coding.to_sign) & Ieee<W>::kSign;
+  // One test for a packet, since real tensors hold no such code.
+  const auto rare = (body > coding.largest) | (code == (coding.has_nan ? coding.nan : ~Word<W>{0}));
+  if (!Lane<V>::Any(rare)) return BitCast<V>(ToBits(finite) | sign);
   const V special = NanUnless(body == coding.infinity, Splat<V>(Ieee<W>::kInfinity));
-  const V magnitude = body > coding.largest ? special : finite;
-  const V value = (code & coding.sign) != 0 ? -magnitude : magnitude;
+  const V value = BitCast<V>(ToBits(body > coding.largest ? special : finite) | sign);
   return coding.has_nan ? NanUnless(code != coding.nan, value) : value;
 }
 

@@ -16,19 +16,33 @@ FQ_INLINE Word<W> KeyOffset(Statistic statistic) {
   return statistic.sees_non_finite ? 0 : Ieee<W>::kUnit;
 }
 
+// The top bits of a word, as many as `Unit` holds. A bfloat16's key is the top half of a float's.
+template <typename Unit, typename Whole>
+FQ_INLINE Unit TopOf(Whole word) {
+  return static_cast<Unit>(word >> 8 * (sizeof(Whole) - sizeof(Unit)));
+}
+
 // Of the magnitude or, if two-sided, of the positive part.
-template <typename V>
-FQ_INLINE KeysOf<V> HighKey(V value, Statistic statistic) {
-  using W = ScalarOf<V>;
+template <typename W, typename Unit, typename Bits>
+FQ_INLINE Bits HighKeyOfBits(Bits bits, Statistic statistic) {
   const Word<W> mask = statistic.two_sided ? ~Word<W>{0} : ~Ieee<W>::kSign;
-  return BitCast<KeysOf<V>>((ToBits(value) & mask) + KeyOffset<W>(statistic));
+  return (bits & TopOf<Unit>(mask)) + TopOf<Unit>(KeyOffset<W>(statistic));
 }
 
 // Of the negative part's magnitude.
-template <typename V>
+template <typename W, typename Unit, typename Bits>
+FQ_INLINE Bits LowKeyOfBits(Bits bits, Statistic statistic) {
+  return (bits ^ TopOf<Unit>(Word<W>{Ieee<W>::kSign})) + TopOf<Unit>(KeyOffset<W>(statistic));
+}
+
+template <typename V, typename W = ScalarOf<V>>
+FQ_INLINE KeysOf<V> HighKey(V value, Statistic statistic) {
+  return BitCast<KeysOf<V>>(HighKeyOfBits<W, Word<W>>(ToBits(value), statistic));
+}
+
+template <typename V, typename W = ScalarOf<V>>
 FQ_INLINE KeysOf<V> LowKey(V value, Statistic statistic) {
-  using W = ScalarOf<V>;
-  return BitCast<KeysOf<V>>((ToBits(value) ^ Ieee<W>::kSign) + KeyOffset<W>(statistic));
+  return BitCast<KeysOf<V>>(LowKeyOfBits<W, Word<W>>(ToBits(value), statistic));
 }
 
 template <typename Keys>

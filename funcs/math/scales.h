@@ -34,10 +34,10 @@ FQ_INLINE V NanIfBadScale(V scale, const Given<ScalarOf<V>>& given) {
   return scale == 0 ? scale : NanUnless(!IsNan(checked), scale);
 }
 
-// `key` is from a reduction that sees non-finite values.
-template <typename V>
-FQ_INLINE V NanIfSeen(V value, KeysOf<V> key) {
-  return NanUnless(!IsNan(BitCast<V>(key)), value);
+// The first test is for a compiler that knows the answer to it.
+template <typename W>
+FQ_INLINE bool HasTwoLevels(const ScalePlan<W>& plan) {
+  return plan.inverts_in_two_steps || plan.tensor_scale.data != nullptr;
 }
 
 template <typename V>
@@ -51,8 +51,9 @@ template <typename V>
 FQ_INLINE V RatioScale(V below, V above, const ScalePlan<ScalarOf<V>>& plan) {
   const ScalarOf<V> farthest = plan.farthest_level;
   const V range = farthest != 0 ? Max(above, below) : above;
-  const V ratio = range / (farthest != 0 ? Abs(farthest) : plan.range_level);
-  if (plan.tensor_scale.data != nullptr) return ratio;
+  const V level = Splat<V>(farthest != 0 ? Abs(farthest) : plan.range_level);
+  const V ratio = Quotient(range, level);
+  if (HasTwoLevels(plan)) return ratio;
   const V scale = IntoScaleFormat(ratio, plan);
   if (!plan.scale.or_zero) return scale;
   const V opposed = farthest < 0 ? above - below : farthest > 0 ? below - above : Splat<V>(0);
@@ -65,7 +66,7 @@ FQ_INLINE V PowerOfTwoScale(V largest, const ScalePlan<ScalarOf<V>>& plan) {
   using W = ScalarOf<V>;
   using F = Ieee<W>;
   using Keys = KeysOf<V>;
-  const V basis = plan.from_ratio ? largest / plan.range_level : largest;
+  const V basis = plan.from_ratio ? Quotient(largest, Splat<V>(plan.range_level)) : largest;
   const Keys field = BitCast<Keys>((ToBits(basis) + plan.carry) >> F::kMantissaBits);
   const Keys shifted = MaxKey(field - Key<W>{plan.max_exponent}, Keys{});
   const Keys top = Keys{} + Key<W>{2 * F::kBias};
@@ -102,7 +103,7 @@ FQ_INLINE void NudgeRange(V below, V above, const ScalePlan<ScalarOf<V>>& plan, 
   const V width = above + below;
   const V scale = width <= F::kMax ? width / steps : above / steps + below / steps;
   step.to_value = IntoScaleFormat(scale, plan);
-  const V steps_below = RoundEvenlySpaced(below / step.to_value, F::kWhole);
+  const V steps_below = RoundEvenlySpaced(Quotient(below, step.to_value), F::kWhole);
   step.zero_point = Min(plan.low + steps_below, Splat<V>(plan.high));
 }
 
@@ -116,20 +117,25 @@ FQ_INLINE Step<V> PaddleStep(V range, const ScalePlan<ScalarOf<V>>& plan) {
   return {plan.high * inverse, range, zero};
 }
 
-// `scale` is the step that the group would like, and the tensor's scale takes out most of it.
+template <typename W>
+FQ_INLINE W GivenTensorScale(const ScalePlan<W>& plan) {
+  if (plan.tensor_scale.data == nullptr) return 0;
+  return NanIfBad(*plan.tensor_scale.data, plan.tensor_scale);
+}
+
+// `scale` is the step that the group would like, and `outer`, the tensor's, takes out most of it.
 template <typename V>
-FQ_INLINE Step<V> TwoLevelStep(V scale, const ScalePlan<ScalarOf<V>>& plan) {
-  const ScalarOf<V> outer = NanIfBad(*plan.tensor_scale.data, plan.tensor_scale);
-  const V inner = IntoScaleFormat(scale / outer, plan);
+FQ_INLINE Step<V> TwoLevelStep(V scale, ScalarOf<V> outer, const ScalePlan<ScalarOf<V>>& plan) {
+  const V inner = IntoScaleFormat(Quotient(scale, Splat<V>(outer)), plan);
   const V both = Min(outer * inner, Splat<V>(IeeeOf<V>::kMax));
   return {(1 / outer) / inner, both, Splat<V>(0)};
 }
 
-// load(array) gives this group's element of an array of W or of Key<W>. The keys count only if
+// load(array) gives this group's element of an array. The keys count only if
 // plan.computed, and `low_key` only if the statistic is two-sided.
 template <typename V, typename Load>
 FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_key,
-                            KeysOf<V> low_key, Load load) {
+                            KeysOf<V> low_key, ScalarOf<V> tensor_scale, Load load) {
   using F = IeeeOf<V>;
   const V zero = Splat<V>(0);
   Step<V> step = {zero, zero, zero};
@@ -138,7 +144,6 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
   const V below = plan.statistic.two_sided ? MagnitudeOfKey<V>(low_key, plan.statistic) : zero;
   const V above = plan.range.data != nullptr ? NanIfBad<V>(load(plan.range.data), plan.range)
                                              : MagnitudeOfKey<V>(high_key, plan.statistic);
-  const bool two_levels = plan.tensor_scale.data != nullptr;
   if (plan.scale.data != nullptr) {
     step.to_value = NanIfBadScale<V>(load(plan.scale.data), plan.scale);
     if (plan.zero_point.data != nullptr) {
@@ -158,15 +163,19 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
   } else {
     NudgeRange(below, above, plan, step);
   }
-  if (plan.nan_keys != nullptr) step.to_value = NanIfSeen(step.to_value, load(plan.nan_keys));
 
   if (plan.method == ScaleMethod::kPaddle) return PaddleStep(step.to_value, plan);
-  if (two_levels) step = TwoLevelStep(step.to_value, plan);
+  if (HasTwoLevels(plan)) step = TwoLevelStep(step.to_value, tensor_scale, plan);
   if (plan.inverts_in_two_steps) return step;
   // Under a scale of 0 any level gives 0, but it must be a number.
   step.to_level = step.to_value;
   if (plan.scale.or_zero) step.to_level = step.to_value == 0 ? Splat<V>(1) : step.to_value;
-  if (plan.inverts) step.to_level = 1 / step.to_level;
+  if (!plan.inverts) return step;
+  // The least power of two, which a block of zeros gets, is subnormal and so slow to invert.
+  constexpr ScalarOf<V> kLeast = F::kLeastNormal / 2;
+  const auto is_least = step.to_level == kLeast;
+  const V inverse = 1 / (is_least ? Splat<V>(1) : step.to_level);
+  step.to_level = inverse * (is_least ? Splat<V>(1 / kLeast) : Splat<V>(1));
   return step;
 }
 
@@ -174,7 +183,8 @@ FQ_INLINE Step<V> SolveStep(const ScalePlan<ScalarOf<V>>& plan, KeysOf<V> high_k
 template <typename W>
 FQ_INLINE Step<W> SolveGroup(const ScalePlan<W>& plan, int64_t group, Key<W> high_key,
                              Key<W> low_key) {
-  return SolveStep<W>(plan, high_key, low_key, [group](const auto* array) { return array[group]; });
+  return SolveStep<W>(plan, high_key, low_key, GivenTensorScale(plan),
+                      [group](const auto* array) { return array[group]; });
 }
 
 template <typename W>

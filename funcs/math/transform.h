@@ -15,6 +15,7 @@
 #include "fakequant/detail/round.h"
 #include "funcs/math/code_book.h"
 #include "funcs/math/codes.h"
+#include "funcs/math/quotient.h"
 #include "funcs/math/scales.h"
 #include "funcs/plan/job.h"
 
@@ -28,34 +29,52 @@ FQ_INLINE bool IsStochastic(const Job<W>& job) {
 
 template <typename W>
 FQ_INLINE bool NeedsFull(const Job<W>& job) {
-  return job.reads_codes || job.element.branches.output == Output::kCode || IsStochastic(job) ||
+  const Branches& branches = job.element.branches;
+  return branches.reads_codes || branches.output == Output::kCode || IsStochastic(job) ||
          job.element.grid.code_book;
+}
+
+template <typename V, int N, typename AnyBranches, typename Low, typename High>
+FQ_INLINE void ClampEach(V (&values)[N], const AnyBranches& branches, Low low, High high) {
+  if (Lane<V>::kSize == 1 && branches.tame) {
+    FQ_EACH(i, N) values[i] = TameClamp(values[i], low(i), high(i));
+  } else {
+    FQ_EACH(i, N) values[i] = Clamp(values[i], low(i), high(i));
+  }
 }
 
 template <typename V, int N, typename AnyBranches, typename StepOf>
 FQ_INLINE void ScaleEach(V (&values)[N], const AnyBranches& branches, StepOf step) {
   if (branches.rounder == Rounder::kAwayInteger) {
-    FQ_EACH(i, N) values[i] = Clamp(values[i], -step(i).to_value, step(i).to_value);
+    ClampEach(
+        values, branches, [&](int i) { return -step(i).to_value; },
+        [&](int i) { return step(i).to_value; });
   }
   if (branches.scaling == Scaling::kMultiply) {
     FQ_EACH(i, N) values[i] = values[i] * step(i).to_level;
+  } else if (branches.scaling == Scaling::kDivide && branches.tame) {
+    FQ_EACH(i, N) values[i] = TameQuotient(values[i], step(i).to_value, step(i).to_level);
   } else if (branches.scaling == Scaling::kDivide) {
-    FQ_EACH(i, N) values[i] = values[i] / step(i).to_level;
+    FQ_EACH(i, N) values[i] = Quotient(values[i], step(i).to_level);
   }
 }
 
+// With `bounded`, nothing asks what was clamped, and a code book gives only its own values or NaN.
 template <bool kFull, typename V, int N, typename AnyBranches, typename Access>
 FQ_INLINE void RoundEach(V (&values)[N], const AnyBranches& branches,
-                         const ElementPlan<ScalarOf<V>>& element, const Access& access) {
+                         const ElementPlan<ScalarOf<V>>& element, const Access& access,
+                         bool bounded = false) {
   const Grid<ScalarOf<V>>& grid = element.grid;
   if (branches.rounder == Rounder::kEvenInteger) {
-    FQ_EACH(i, N) values[i] = RoundEvenInteger(values[i], grid);
+    FQ_EACH(i, N) values[i] = RoundEvenInteger(values[i]);
+  } else if (branches.rounder == Rounder::kSignedInteger) {
+    FQ_EACH(i, N) values[i] = RoundSignedInteger(values[i]);
   } else if (branches.rounder == Rounder::kEvenNarrowFloat) {
     FQ_EACH(i, N) values[i] = RoundEvenNarrowFloat(values[i], grid);
   } else if (branches.rounder == Rounder::kEvenFloat) {
     FQ_EACH(i, N) values[i] = RoundEvenFloat(values[i], grid);
   } else if (branches.rounder == Rounder::kAwayInteger) {
-    FQ_EACH(i, N) values[i] = RoundAwayInteger(values[i], grid);
+    FQ_EACH(i, N) values[i] = RoundSignedInteger(TipAway(values[i]));
   } else if (branches.rounder == Rounder::kThreshold) {
     FQ_EACH(i, N) values[i] = RoundByThreshold(values[i], grid);
   } else if (kFull && branches.rounder == Rounder::kStochastic) {
@@ -63,7 +82,17 @@ FQ_INLINE void RoundEach(V (&values)[N], const AnyBranches& branches,
     access.Draw(draws);
     FQ_EACH(i, N) values[i] = RoundStochastically(values[i], draws[i], grid);
   } else if (kFull && branches.rounder == Rounder::kBook) {
-    FQ_EACH(i, N) values[i] = RoundToBook(values[i], element.book);
+    V levels[N];
+    if (Lane<V>::kSize > 1 && element.book.is_short) {
+      FQ_EACH(i, N) levels[i] = ValueInBook<2>(values[i], element.book);
+    } else {
+      FQ_EACH(i, N) levels[i] = ValueInBook<8>(values[i], element.book);
+    }
+    if (bounded) {
+      FQ_EACH(i, N) values[i] = IsNan(values[i]) ? values[i] : levels[i];
+    } else {
+      FQ_EACH(i, N) values[i] = UnlessBeyond(levels[i], values[i], element.book);
+    }
   } else if (kFull && branches.rounder == Rounder::kStochasticBook) {
     BitsOf<V> draws[N];
     access.Draw(draws);
@@ -88,12 +117,17 @@ FQ_INLINE void BoundEach(V (&values)[N], const AnyBranches& branches,
   if (branches.rounder == Rounder::kNone) {
     if (branches.bounds == Bounds::kShifted)
       FQ_EACH(i, N) values[i] = values[i] - step(i).zero_point;
+  } else if (branches.bounds == Bounds::kSaturate && Lane<V>::kSize == 1 && branches.tame &&
+             !grid.integer) {
+    FQ_EACH(i, N) values[i] = TameClampSize(values[i], Splat<V>(grid.high));
   } else if (branches.bounds == Bounds::kSaturate) {
-    FQ_EACH(i, N) values[i] = ClampTo(values[i], grid.low, grid.high);
+    ClampEach(
+        values, branches, [&](int /*i*/) { return Splat<V>(grid.low); },
+        [&](int /*i*/) { return Splat<V>(grid.high); });
   } else if (branches.bounds == Bounds::kShifted) {
-    FQ_EACH(i, N) {
-      values[i] = Clamp(values[i], grid.low - step(i).zero_point, grid.high - step(i).zero_point);
-    }
+    ClampEach(
+        values, branches, [&](int i) { return grid.low - step(i).zero_point; },
+        [&](int i) { return grid.high - step(i).zero_point; });
   } else {
     FQ_EACH(i, N) values[i] = Overflow(values[i], element);
   }
@@ -103,12 +137,26 @@ template <typename V, typename AnyBranches>
 FQ_INLINE V PaddleValue(V level, V range, const AnyBranches& branches,
                         const ElementPlan<ScalarOf<V>>& element) {
   const V product = level * range;
-  const V value = product / element.max_level;
+  const V max_level = Splat<V>(element.max_level);
+  if (branches.tame) return TameQuotient(product, max_level, Splat<V>(element.inverse_max_level));
+  const V value = Quotient(product, max_level);
   const bool overflows =
       branches.may_overflow && Lane<V>::AnyAbove(Abs(value), Splat<V>(element.limit));
   if (__builtin_expect(!overflows, 1)) return value;
-  const V finite = Abs(product) > IeeeOf<V>::kMax ? level * (range / element.max_level) : value;
+  // The minimum is the range where it counts. A GPU would divide the range itself ahead of need.
+  const V step = Quotient(Min(range, Abs(product)), max_level);
+  const V finite = Abs(product) > IeeeOf<V>::kMax ? level * step : value;
   return ClampTo(finite, -element.limit, element.limit);
+}
+
+// NaN differs from nothing.
+template <typename V>
+FQ_INLINE auto Differ(V a, V b) {
+  if constexpr (Lane<V>::kSize == 1) {
+    return a < b || b < a;
+  } else {
+    return Abs(a - b) > 0;
+  }
 }
 
 // Whether a rounded value lies outside the format. NaN does not.
@@ -119,9 +167,10 @@ FQ_INLINE auto IsOutside(V rounded, const AnyBranches& branches, const Step<V>& 
   return Max(grid.low - zero_point - rounded, rounded - (grid.high - zero_point)) > 0;
 }
 
-template <bool kFull, typename V, int N, typename Access>
-FQ_INLINE void Read(const Job<ScalarOf<V>>& job, const Access& access, V (&values)[N]) {
-  if (kFull && job.reads_codes) {
+template <bool kFull, typename V, int N, typename AnyBranches, typename Access>
+FQ_INLINE void Read(const AnyBranches& branches, const Job<ScalarOf<V>>& job, const Access& access,
+                    V (&values)[N]) {
+  if (kFull && branches.reads_codes) {
     BitsOf<V> codes[N];
     access.LoadCodes(job.x, job.element.coding.bytes, codes);
     if (job.element.grid.code_book) {
@@ -134,14 +183,25 @@ FQ_INLINE void Read(const Job<ScalarOf<V>>& job, const Access& access, V (&value
   }
 }
 
-// Takes what Read gave, and stores the job's output.
+// Takes what Read and then ScaleEach gave, and stores the job's output.
 template <bool kFull, typename V, int N, typename AnyBranches, typename Access, typename StepOf>
-FQ_INLINE void TransformAlong(const AnyBranches& branches, const Job<ScalarOf<V>>& job,
-                              const Access& access, StepOf step, V (&values)[N]) {
+FQ_INLINE void FinishEach(const AnyBranches& branches, const Job<ScalarOf<V>>& job,
+                          const Access& access, StepOf step, V (&values)[N]) {
   const ElementPlan<ScalarOf<V>>& element = job.element;
-  ScaleEach(values, branches, step);
-  RoundEach<kFull>(values, branches, element, access);
-  if (branches.output != Output::kGradient) BoundEach(values, branches, element, step);
+  const bool gives_values =
+      branches.output == Output::kValue || branches.output == Output::kPaddleValue;
+  const bool masks = gives_values && branches.rounder != Rounder::kNone && job.mask != nullptr;
+  const bool bounded =
+      kFull && branches.rounder == Rounder::kBook && branches.output == Output::kValue && !masks;
+  RoundEach<kFull>(values, branches, element, access, bounded);
+  V rounded[N];
+  FQ_EACH(i, N) rounded[i] = values[i];
+  if (branches.output != Output::kGradient && !bounded) BoundEach(values, branches, element, step);
+  if (masks) {
+    BitsOf<V> inside[N];
+    FQ_EACH(i, N) inside[i] = Differ(values[i], rounded[i]) ? BitsOf<V>{} : BitsOf<V>{} + 1;
+    access.StoreCodes(job.mask, 1, inside);
+  }
 
   if (branches.output == Output::kValue) {
     FQ_EACH(i, N) values[i] = values[i] * step(i).to_value;
@@ -156,6 +216,10 @@ FQ_INLINE void TransformAlong(const AnyBranches& branches, const Job<ScalarOf<V>
       values[i] =
           IsOutside(values[i], branches, step(i), element.grid) ? Splat<V>(0) : gradients[i];
     }
+  } else if (branches.output == Output::kMasked) {
+    BitsOf<V> inside[N];
+    access.LoadCodes(job.mask, 1, inside);
+    FQ_EACH(i, N) values[i] = inside[i] == 0 ? Splat<V>(0) : values[i];
   } else if (kFull && branches.output == Output::kCode) {
     BitsOf<V> codes[N];
     FQ_EACH(i, N) {
@@ -167,21 +231,13 @@ FQ_INLINE void TransformAlong(const AnyBranches& branches, const Job<ScalarOf<V>
     access.StoreCodes(job.out, element.coding.bytes, codes);
     return;
   }
-  const bool gives_values =
-      branches.output == Output::kValue || branches.output == Output::kPaddleValue;
-  if (gives_values && __builtin_expect(element.keeps_non_finite, 0)) {
+  if (gives_values && !masks && __builtin_expect(element.keeps_non_finite, 0)) {
     // Read again, so that no other job has to hold x in registers.
     V inputs[N];
     access.Load(job.x, inputs);
     FQ_EACH(i, N) values[i] = Abs(inputs[i]) <= IeeeOf<V>::kMax ? values[i] : inputs[i];
   }
   access.Store(job.out, values);
-}
-
-template <bool kFull, typename V, int N, typename Access, typename StepOf>
-FQ_INLINE void Transform(const Job<ScalarOf<V>>& job, const Access& access, StepOf step,
-                         V (&values)[N]) {
-  TransformAlong<kFull>(job.element.branches, job, access, step, values);
 }
 
 }  // namespace fakequant::FAKEQUANT_BACKEND

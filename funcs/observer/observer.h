@@ -73,11 +73,22 @@ struct ObserverState {
 // Writes what FakeQuantizeFunctor is then given. A scheme with two levels has one group, the
 // tensor, and gets its `tensor_scale`; an asymmetric one gets `scale` and `zero_point`; any other
 // gets `range`.
+//
+// `sample`, if it is given, receives one hash of a few of x's values, by which to know x again.
 template <typename Context, typename T>
 struct FAKEQUANT_API ObserveFunctor {
   void operator()(const Context& context, const TensorView<const T>& x, const Scheme& scheme,
                   const ObserverRule& rule, ObserverMode mode, const ObserverState& state,
-                  const Scales<ScaleType<T>>& out) const;
+                  const Scales<ScaleType<T>>& out, const OptionalView<int64_t>& sample) const;
+};
+
+// ObserveFunctor in kEvaluate and then FakeQuantizeFunctor, for a state whose groups have all seen
+// data. On a GPU that is one launch, and a group that has seen none gives NaN.
+template <typename Context, typename T>
+struct FAKEQUANT_API RecallFunctor {
+  void operator()(const Context& context, const TensorView<const T>& x, const Scheme& scheme,
+                  const ObserverRule& rule, const ObserverState& state,
+                  const QuantizeOptions<ScaleType<T>>& options, const TensorView<T>& out) const;
 };
 
 // Stores one update from `extremes`, which are laid out as `pending` is, and clears `pending`.

@@ -3,7 +3,7 @@
 // The bodies of the functors in funcs/observer/observer.h, for any backend: see
 // funcs/functors/run.h.
 
-#include "funcs/functors/run.h"
+#include "funcs/functors/functor_bodies.h"
 #include "funcs/observer/observer_ops.h"
 
 namespace fakequant {
@@ -39,6 +39,15 @@ inline Tracker CheckedTracker(const ObserverRule& rule, const ObserverState& sta
           CheckData("share", state.share)};
 }
 
+inline Tracker TrackerFor(const Scheme& scheme, int64_t groups, const ObserverRule& rule,
+                          const ObserverState& state) {
+  if (state.count.size() != groups) {
+    Fail("x must have the ", state.count.size(), scheme.block.empty() ? " channels" : " blocks",
+         " that the observer has seen, got ", groups);
+  }
+  return CheckedTracker(rule, state, scheme.symmetric ? 1 : 2);
+}
+
 // Whether the state alone gives every range. It must be in host memory.
 inline bool IsSettled(const Tracker& tracker, ObserverMode mode) {
   bool settled = true;
@@ -58,12 +67,10 @@ W* Needed(const char* name, const OptionalView<W>& view, int64_t count) {
 }  // namespace FAKEQUANT_BACKEND
 
 template <typename Context, typename T>
-void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
-                                                      const TensorView<const T>& x,
-                                                      const Scheme& scheme,
-                                                      const ObserverRule& rule, ObserverMode mode,
-                                                      const ObserverState& state,
-                                                      const Scales<ScaleType<T>>& out) const {
+void internal::ObserveFunctor<Context, T>::operator()(
+    const Context& context, const TensorView<const T>& x, const Scheme& scheme,
+    const ObserverRule& rule, ObserverMode mode, const ObserverState& state,
+    const Scales<ScaleType<T>>& out, const OptionalView<int64_t>& sample) const {
   using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
   using W = ScaleType<T>;
   const DefaultFloatEnvironment environment;
@@ -71,35 +78,78 @@ void internal::ObserveFunctor<Context, T>::operator()(const Context& context,
   const bool two_levels = scheme.has_tensor_scale();
   const Tiling tiling = two_levels ? TileChannels(x.shape, std::nullopt) : job.tiling;
   const int64_t groups = tiling.groups;
-  if (state.count.size() != groups) {
-    Fail("x must have the ", state.count.size(), scheme.block.empty() ? " channels" : " blocks",
-         " that the observer has seen, got ", groups);
-  }
-  const Tracker tracker = CheckedTracker(rule, state, scheme.symmetric ? 1 : 2);
+  const Tracker tracker = TrackerFor(scheme, groups, rule, state);
   ScalePlan<W> plan = job.scales;
-  const ScratchArray<W> both_sides(context, scheme.symmetric ? 0 : 2 * groups);
-  W* ranges = both_sides.data();
-  if (scheme.symmetric) {
-    ranges = two_levels ? Needed("tensor_scale", out.tensor_scale, 1)
-                        : Needed("range", out.range, groups);
+  W* first = nullptr;
+  if (two_levels) {
+    plan.tensor_scale.data = first = Needed("tensor_scale", out.tensor_scale, 1);
+  } else if (scheme.symmetric) {
+    first = Needed("range", out.range, groups);
   } else {
     plan.used_scale = Needed("scale", out.scale, groups);
     plan.used_zero_point = Needed("zero_point", out.zero_point, groups);
   }
-  CheckData("x", x);
+  // The prime keeps the places from falling in one column.
+  const Sampler sampler = {reinterpret_cast<const uint16_t*>(CheckData("x", x)), tiling.size,
+                           INT32_MAX % std::max<int64_t>(tiling.size, 1), sizeof(T) / 2,
+                           sample ? Needed("sample", sample, 1) : nullptr};
   if (groups == 0) return;
 
   const bool measures = tiling.size > 0 && !(kOnHost<Context> && IsSettled(tracker, mode));
   // A range has no sign.
   const Statistic statistic{plan.statistic.two_sided && !two_levels && !plan.scale.either_sign,
                             false};
-  const ScratchArray<Key<W>> high(context, measures ? groups : 0);
-  const ScratchArray<Key<W>> low(context, measures && statistic.two_sided ? groups : 0);
-  if (measures) Reduce<T>(context, x.data, tiling, statistic, high.data(), low.data());
-  if (measures && plan.averages) AverageKeys(context, x.data, tiling, high.data());
-  ForEach(context, groups, ObserveGroup<W>{tracker, mode, high.data(), low.data(), ranges});
-  if (!scheme.symmetric) ForEach(context, groups, SolveObserved<W>{plan, ranges, ranges + groups});
-  if (two_levels) ForEach(context, 1, SolveObservedTensorScale<W>{plan, ranges});
+  const ScratchArray<Key<W>> keys(context, measures ? (statistic.two_sided ? 2 : 1) * groups : 0);
+  Key<W>* const high = keys.data();
+  Key<W>* const low = measures && statistic.two_sided ? high + groups : nullptr;
+  const ObserveGroup<W> observe = {tracker, mode, high, low, plan, first, sampler};
+  if (measures && !plan.averages) {
+    return ReduceThen<T>(context, x.data, tiling, statistic, high, low, observe);
+  }
+  if (measures) {
+    Reduce<T>(context, x.data, tiling, statistic, high, low);
+    AverageKeys(context, x.data, tiling, high);
+  }
+  ForEach(context, groups, observe);
+}
+
+template <typename Context, typename T>
+void internal::RecallFunctor<Context, T>::operator()(const Context& context,
+                                                     const TensorView<const T>& x,
+                                                     const Scheme& scheme, const ObserverRule& rule,
+                                                     const ObserverState& state,
+                                                     const QuantizeOptions<ScaleType<T>>& options,
+                                                     const TensorView<T>& out) const {
+  using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
+  using W = ScaleType<T>;
+  const DefaultFloatEnvironment environment;
+  const bool two_levels = scheme.has_tensor_scale();
+  const Shape shape = two_levels ? Shape{} : scheme.ScaleShape(x.shape);
+  const int64_t groups = ElementCount(shape);
+  const Tracker tracker = TrackerFor(scheme, groups, rule, state);
+  const ScratchArray<W> memory(context, kOnHost<Context> ? 2 * groups : 0);
+  // A GPU plans as if it had been given these, and reads the state in their place.
+  W* const first = kOnHost<Context> ? memory.data() : reinterpret_cast<W*>(tracker.range);
+  const TensorView<W> scales(first, shape);
+  const TensorView<W> zero_point(first + (kOnHost<Context> ? groups : 0), shape);
+  QuantizeOptions<W> own = options;
+  own.given = {};
+  (two_levels         ? own.given.tensor_scale
+   : scheme.symmetric ? own.given.range
+                      : own.given.scale) = scales;
+  if (!scheme.symmetric) own.given.zero_point = zero_point;
+  if constexpr (kOnHost<Context>) {
+    ObserveFunctor<Context, T>()(context, x, scheme, rule, ObserverMode::kEvaluate, state,
+                                 {scales, scales, zero_point, scales}, std::nullopt);
+    FakeQuantizeFunctor<Context, T>()(context, x, scheme, own, out);
+  } else {
+    Job<W> job = Planner<W>::FakeQuantize({x.shape, kPrecision<T>}, scheme, own);
+    job.scales.scale.data = job.scales.range.data = job.scales.zero_point.data = nullptr;
+    job.scales.statistic.two_sided |= !scheme.symmetric;
+    Attach<T>(context, job, x, out);
+    AttachMask(job, options, x, out);
+    if (job.tiling.size > 0) MapRecalled<T>(context, job, tracker);
+  }
 }
 
 template <typename Context>

@@ -56,7 +56,8 @@ struct Tracker {
 
  private:
   FQ_INLINE float Whole(float value, int64_t group) const {
-    return share != nullptr && share[group] > 0 ? value / share[group] : value;
+    const float part = share != nullptr ? share[group] : 0;
+    return value / (part > 0 ? part : 1);
   }
 
   FQ_INLINE void Finish(int64_t group, float next_count, bool has_range) const {
@@ -95,7 +96,8 @@ struct Tracker {
   // An optimizer may have put anything there.
   FQ_INLINE Extremes<float> Usable(const float* values, int64_t group) const {
     const auto usable = [&](int64_t i) {
-      return values[i] > 0 ? Min(Whole(values[i], group), float{Ieee<float>::kMax}) : 0;
+      const float whole = Min(Whole(values[i], group), float{Ieee<float>::kMax});
+      return whole > 0 ? whole : 0;
     };
     return {{usable(group), sides == 2 ? usable(groups + group) : 0}, true};
   }
@@ -120,14 +122,41 @@ struct Tracker {
   }
 };
 
+// A hash of some elements of a tensor, from all over it.
+struct Sampler {
+  static constexpr int kPlaces = 64;
+
+  // x as 16-bit units, `width` to an element.
+  const uint16_t* units;
+  int64_t size, step;
+  int width;
+  // May be null.
+  int64_t* out;
+
+  FQ_INLINE void operator()() const {
+    if (out == nullptr) return;
+    uint64_t hash = size;
+    for (int unit = 0; unit < width && size > 0; ++unit) {
+      int64_t at = 0;
+      for (int place = 0; place < kPlaces; ++place) {
+        hash = (hash ^ hash >> 32 ^ units[at * width + unit]) * 0x9E3779B97F4A7C15;
+        at += at + step < size ? step : step - size;
+      }
+    }
+    *out = static_cast<int64_t>(hash);
+  }
+};
+
 template <typename W>
 struct ObserveGroup {
   Tracker tracker;
   ObserverMode mode;
   // Null if x was not measured. `low_keys` is also null if the statistic has one side.
   const Key<W>*high_keys, *low_keys;
-  // Receives the first extreme, and then the second.
-  W* ranges;
+  // An asymmetric group reports through it, and any other to `out`.
+  ScalePlan<W> plan;
+  W* out;
+  Sampler sampler;
 
   FQ_INLINE void operator()(int64_t group) const {
     const Extremes<W> own = Measured(group);
@@ -138,8 +167,14 @@ struct ObserveGroup {
                                   own.any && mode != ObserverMode::kEvaluate};
     if (mode == ObserverMode::kDefer) tracker.Defer(group, seen);
     const Extremes<float> next = tracker.Fold(group, seen, mode == ObserverMode::kStore);
-    ranges[group] = next.any ? next.side[0] : own.side[0];
-    if (tracker.sides == 2) ranges[tracker.groups + group] = next.any ? next.side[1] : own.side[1];
+    const W above = next.any ? next.side[0] : own.side[0];
+    if (tracker.sides == 2) {
+      const Key<W> low = HighKey<W>(next.any ? next.side[1] : own.side[1], plan.statistic);
+      ReportGroup(plan, group, SolveGroup(plan, group, HighKey(above, plan.statistic), low));
+    } else {
+      out[group] = plan.tensor_scale.data != nullptr ? TensorScale(above, plan) : above;
+    }
+    if (group == 0) sampler();
   }
 
   FQ_INLINE Extremes<W> Measured(int64_t group) const {
@@ -149,29 +184,6 @@ struct ObserveGroup {
     const W below = tracker.sides == 2 ? MagnitudeOfKey<W>(low, Statistic{}) : 0;
     return {{MagnitudeOfKey<W>(high, Statistic{}), below},
             MaxKey(high, low) >= HighKey(W{0}, Statistic{})};
-  }
-};
-
-// Turns an asymmetric group's two ranges into its scale and zero point.
-template <typename W>
-struct SolveObserved {
-  ScalePlan<W> plan;
-  const W *above, *below;
-
-  FQ_INLINE void operator()(int64_t i) const {
-    const Key<W> high = HighKey(above[i], plan.statistic);
-    ReportGroup(plan, i, SolveGroup(plan, i, high, HighKey(below[i], plan.statistic)));
-  }
-};
-
-template <typename W>
-struct SolveObservedTensorScale {
-  ScalePlan<W> plan;
-  W* range_then_scale;
-
-  FQ_INLINE void operator()(int64_t /*i*/) const {
-    *range_then_scale =
-        TensorScale(*range_then_scale, plan.range_level * plan.grid.high, plan.tensor_scale);
   }
 };
 

@@ -40,6 +40,8 @@ void SetFloating(const Format& format, Grid<W>& grid) {
   grid.dropped = F::kMantissaBits - mantissa_bits;
   grid.least_power = std::ldexp(W{1}, least_exponent);
   grid.spacing_ratio = std::ldexp(W{1}, -mantissa_bits);
+  grid.has_normal_powers = grid.least_power >= F::kLeastNormal;
+  grid.half_binade = 1 / (2 * grid.spacing_ratio);
   // A format's lowest binade has the spacing of its subnormals, so it may be rounded either way.
   grid.first_normal = std::max(grid.least_power, F::kLeastNormal);
   grid.magic = std::ldexp(grid.least_power, grid.dropped);
@@ -55,7 +57,7 @@ void SetFloating(const Format& format, Grid<W>& grid) {
   // The magic must stay finite and leave room for a sign, and the code's parity must be the step's.
   const int top_exponent = std::ilogb(format.max());
   grid.narrow = mantissa_bits > 0 && grid.dropped >= 2 && top_exponent + grid.dropped < F::kBias &&
-                grid.least_power >= F::kLeastNormal;
+                grid.has_normal_powers;
   grid.top_power = host::ToBits(std::ldexp(W{1}, top_exponent));
   grid.magic_offset = grid.dropped * F::kUnit + F::kUnit / 2;
   // With no mantissa the code is the exponent field, whose parity depends on the bias.
@@ -139,6 +141,7 @@ Book<W> MakeBook(const Format& format, Rounding rounding) {
   }
   book.low_edge = at(0) - (at(1) - at(0)) / 2;
   book.high_edge = at(last) + (at(last) - at(last - 1)) / 2;
+  book.is_short = last < 4;
   return book;
 }
 
@@ -154,6 +157,7 @@ Coding<W> MakeCoding(const Format& format, const Grid<W>& grid) {
   }
   const Word<W> unit = kOne << format.mantissa_bits();
   coding.sign = kOne << (format.bits() - 1);
+  coding.to_sign = 8 * int{sizeof(W)} - format.bits();
   coding.rebias = static_cast<Word<W>>(Ieee<W>::kBias - format.bias()) * unit;
   coding.finer = grid.magic < Ieee<W>::kLeastNormal ? 1 : 0;
   coding.first_normal = host::Encode(grid.first_normal, grid, coding);

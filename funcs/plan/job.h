@@ -41,6 +41,8 @@ struct Coding {
   int bytes;
   // For a float format its sign bit; for a signed integer, that of the storage.
   Word<W> sign;
+  // How far a float format's sign bit lies below W's.
+  int to_sign;
   Word<W> first_normal, largest, infinity, nan;
   bool has_nan;
   // The difference between W's exponent bias and the format's, at the code's exponent field.
@@ -59,6 +61,8 @@ struct Book {
   W even[Format::kLongestCodeBook / 2], odd[Format::kLongestCodeBook / 2];
   // Half a gap beyond each end, where a value starts to count as clamped.
   W low_edge, high_edge;
+  // Whether it has at most four values.
+  bool is_short;
 };
 
 enum class Scaling { kNone, kDivide, kMultiply };
@@ -69,12 +73,14 @@ enum class Output {
   kPaddleValue,  // (level * range) / max_level
   kCode,
   kGradient,
+  kMasked,  // The input where the job's mask is set, and 0 elsewhere.
 };
 
 enum class Rounder {
   kNone,  // The input already holds levels.
   kEvenInteger,
-  kAwayInteger,  // Paddle's round_type 1, which first clips x to the range.
+  kSignedInteger,  // Paddle's round_type 0, whose zero keeps its sign.
+  kAwayInteger,    // Its round_type 1, which first clips x to the range.
   kEvenFloat,
   kEvenNarrowFloat,  // The same result in fewer steps, for the formats that allow it.
   kThreshold,
@@ -95,8 +101,11 @@ struct Branches {
   Rounder rounder;
   Bounds bounds;
   Output output;
+  bool reads_codes;
   // False only if every scale is known to keep every value within the output's dtype.
   bool may_overflow;
+  // True only if the steps have been through Tamed: see funcs/math/quotient.h.
+  bool tame;
 };
 
 template <typename W>
@@ -106,7 +115,7 @@ struct ElementPlan {
   // For Bounds::kOverflow: what a finite value beyond each bound becomes, and 1 or NaN for an
   // infinite one to be multiplied by.
   W above, below, infinite;
-  W max_level;
+  W max_level, inverse_max_level;
   // The largest finite value of the output's dtype.
   W limit;
   bool keeps_non_finite;
@@ -139,8 +148,6 @@ struct ScalePlan {
   Given<W> scale, range, zero_point;
   // One value, or absent.
   Given<W> tensor_scale, second_range;
-  // If present, a group whose key is that of a NaN gets a NaN scale.
-  const Key<W>* nan_keys;
 
   // The limits of the format.
   W low, high;
@@ -161,19 +168,25 @@ struct ScalePlan {
 
   // The largest scale with which no value can overflow.
   W safe_scale;
+  // The scales that IsTame accepts. `most_tame` is negative if the job has none.
+  W least_tame, most_tame;
 
   // Where to report each group's scale (its range, for kPaddle) and zero point, or null.
   W* used_scale;
   W* used_zero_point;
+  // For a GPU: a group that holds a NaN reports a NaN scale.
+  bool marks_nan;
 };
 
 // `x`, `out_grad` and `out` hold the traversal's element type, unless they hold codes.
 template <typename W>
 struct Job {
   const void* x;
-  bool reads_codes;
   const void* out_grad;
   void* out;
+  // A byte for each element: 1 unless it was clamped. Output::kMasked reads it, and the outputs
+  // of values write it if it is not null.
+  uint8_t* mask;
   Tiling tiling;
   ElementPlan<W> element;
   ScalePlan<W> scales;

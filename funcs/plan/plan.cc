@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/checks.h"
+#include "funcs/math/codes.h"
 #include "funcs/math/scales.h"
 #include "funcs/plan/tiling.h"
 
@@ -54,10 +55,36 @@ void UsePaddleArithmetic(Job<W>& job) {
   job.element.branches.scaling = Scaling::kMultiply;
   job.element.branches.output = Output::kPaddleValue;
   job.element.max_level = job.scales.high;
+  job.element.inverse_max_level = 1 / job.scales.high;
   // A value is about as large as its range, but is first multiplied by its level.
   job.scales.safe_scale =
       std::min(job.element.limit / 4, Ieee<W>::kMax / (2 * kLargestPaddleLevel));
   if (job.element.grid.integer) job.element.grid.zero = -W{0};
+  Rounder& rounder = job.element.branches.rounder;
+  if (rounder == Rounder::kEvenInteger) rounder = Rounder::kSignedInteger;
+}
+
+// What funcs/math/quotient.h takes for granted.
+template <typename W>
+void SetTameScales(Job<W>& job) {
+  const Grid<W>& grid = job.element.grid;
+  const Branches& branches = job.element.branches;
+  ScalePlan<W>& plan = job.scales;
+  plan.most_tame = -1;
+  if (sizeof(W) > 4 || grid.code_book || branches.rounder == Rounder::kNone) return;
+  // A quotient by a negative scale, and a clamp at 0, may each lose the sign of a zero.
+  if (std::signbit(grid.zero) && (plan.scale.either_sign || grid.low == 0)) return;
+  if (!grid.integer && grid.low != -grid.high) return;
+  if (branches.scaling != Scaling::kDivide && branches.output != Output::kPaddleValue) {
+    plan.most_tame = plan.safe_scale;
+    return;
+  }
+  // Every quotient below this has the same level.
+  const double finest = host::FinestStep(grid);
+  const double telling = grid.rounding == Rounding::kStochastic ? finest * 0x1p-25 : finest / 2;
+  if (branches.rounder == Rounder::kThreshold || finest < 0x1p-30) return;
+  plan.least_tame = static_cast<W>(0x1p-76 / telling);
+  plan.most_tame = std::min<W>(plan.safe_scale, 0x1p22F / std::max<W>(grid.high - grid.low, 1));
 }
 
 // IEEE 754's overflow: infinity, unless the mode rounds toward zero on that side.
@@ -189,7 +216,14 @@ std::string ZeroOrScale(const Given<W>& given) {
 
 template <typename W>
 void CheckEach(const char* name, const Given<W>& given, int64_t count, bool allow_nan = false) {
-  for (int64_t i = 0; given.data != nullptr && i < count; ++i) {
+  if (given.data == nullptr) return;
+  // With no early exit the compiler makes vectors of this, and a block's scale is read in a cycle.
+  int suspects = given.whole ? 1 : 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const W value = given.either_sign ? std::abs(given.data[i]) : given.data[i];
+    suspects |= static_cast<int>(!(value >= given.least)) | static_cast<int>(value > given.most);
+  }
+  for (int64_t i = 0; suspects != 0 && i < count; ++i) {
     const W value = given.data[i];
     if (!std::isnan(host::NanIfBadScale(value, given)) || (allow_nan && std::isnan(value)))
       continue;
@@ -215,6 +249,15 @@ Job<W> Planner<W>::Cast(const Operand& x, const Format& format, const CastOption
                        MakeGrid<W>(format, options.rounding, x.dtype), x.dtype, options.random);
   if (format.is_code_book()) job.element.book = MakeBook<W>(format, options.rounding);
   if (!options.saturate && format.has_nan()) AllowOverflow(format, job.element);
+  SetTameScales(job);
+  return job;
+}
+
+template <typename W>
+Job<W> Planner<W>::Mask(const Operand& x) {
+  Job<W> job = BaseJob(TileChannels(x.shape, std::nullopt), Grid<W>{}, x.dtype);
+  job.element.branches.rounder = Rounder::kNone;
+  job.element.branches.output = Output::kMasked;
   return job;
 }
 
@@ -244,6 +287,7 @@ Job<W> Planner<W>::FakeQuantize(const Operand& x, const Scheme& scheme,
   plan.statistic.two_sided = plan.computed && !(scheme.symmetric && scheme.format.is_signed());
   SetScaleRule(scheme, plan);
   SetArithmetic(scheme, given, job);
+  SetTameScales(job);
   return job;
 }
 
@@ -270,11 +314,21 @@ Job<W> Planner<W>::Dequantize(const Operand& out, const Scheme& scheme,
   RequireScale(scales, scheme.ScaleShape(out.shape), scheme);
   // The scale is the whole step, so the tensor's scale is already in it.
   Job<W> job = FakeQuantize(out, scheme, {{scales.scale, scales.range, scales.zero_point, {}}, {}});
-  job.reads_codes = true;
+  job.element.branches.reads_codes = true;
   job.element.branches.rounder = Rounder::kNone;
   job.element.branches.scaling = Scaling::kNone;
   job.element.coding = MakeCoding(scheme.format, job.element.grid);
   job.scales.scale.least = Ieee<W>::kLeast;
+  // To look up a few values is faster than to take their codes apart.
+  if (scheme.format.is_float() && scheme.format.bits() == 4 && !scheme.format.has_nan()) {
+    ElementPlan<W>& element = job.element;
+    for (int code = 0; code < Format::kLongestCodeBook; ++code) {
+      (code % 2 == 0 ? element.book.even : element.book.odd)[code / 2] =
+          host::Decode<W>(code, element.grid, element.coding);
+    }
+    element.grid.code_book = true;
+  }
+  SetTameScales(job);
   return job;
 }
 
@@ -340,6 +394,7 @@ Job<W> Planner<W>::Levels(const Operand& x, const OptionalView<const W>& range,
   if (!options.dequantize) job.element.branches.output = Output::kLevel;
   job.scales.range = Allow("scale", range, RangeShape(x.shape, options.axis), W{0});
   job.scales.computed = !range;
+  SetTameScales(job);
   return job;
 }
 
@@ -353,6 +408,7 @@ Job<W> Planner<W>::DequantizeLevels(const Operand& x, const LevelRanges<W>& rang
   job.element.max_level = static_cast<W>(ranges.max_range);
   job.element.branches.scaling = ranges.second_range ? Scaling::kMultiply : Scaling::kNone;
   job.scales.second_range = Allow("the second scale", ranges.second_range, {}, W{0});
+  SetTameScales(job);
   return job;
 }
 
@@ -367,11 +423,6 @@ void Planner<W>::CheckValues(const Job<W>& job, bool allow_nan_scale) {
   CheckEach("zero_point", plan.zero_point, groups);
   CheckEach("tensor_scale", plan.tensor_scale, 1);
   CheckEach("the second scale", plan.second_range, 1);
-  for (int64_t i = 0; plan.nan_keys != nullptr && i < groups; ++i) {
-    if (std::isnan(host::NanIfSeen(W{0}, plan.nan_keys[i]))) {
-      Fail("x holds NaN, and the format has no code for it");
-    }
-  }
 }
 
 template struct Planner<float>;

@@ -23,6 +23,8 @@ template <typename W>
 struct Planner {
   static Job<W> Cast(const Operand& x, const Format& format, const CastOptions& options);
 
+  static Job<W> Mask(const Operand& x);
+
   // Gives values. A two-level scheme's tensor scale is left to the caller, if it is not given.
   static Job<W> FakeQuantize(const Operand& x, const Scheme& scheme,
                              const QuantizeOptions<W>& options);

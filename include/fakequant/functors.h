@@ -60,6 +60,9 @@ struct QuantizeOptions {
   // FakeQuantizeFunctor writes NaN and inf as they are, so that loss scaling sees a gradient's
   // overflow. Other elements are unaffected. QuantizeFunctor refuses it, and gradients ignore it.
   bool keep_non_finite = false;
+  // FakeQuantizeFunctor fills it for MaskedGradientFunctor, with a byte for each element: 0 where
+  // the code was clamped, and else 1. The other functors ignore it.
+  OptionalView<uint8_t> mask = std::nullopt;
 };
 
 template <typename Context, typename T>
@@ -74,6 +77,13 @@ struct FAKEQUANT_API ClippedGradientFunctor {
   void operator()(const Context& context, const TensorView<const T>& x,
                   const TensorView<const T>& out_grad, const Scheme& scheme,
                   const QuantizeOptions<ScaleType<T>>& options, const TensorView<T>& x_grad) const;
+};
+
+// The same from the forward pass's mask, so that neither x nor its scales need be kept.
+template <typename Context, typename T>
+struct FAKEQUANT_API MaskedGradientFunctor {
+  void operator()(const Context& context, const TensorView<const T>& out_grad,
+                  const TensorView<const uint8_t>& mask, const TensorView<T>& x_grad) const;
 };
 
 // The gradient of x: a copy of `out_grad`, or what ClippedGradientFunctor gives.

@@ -55,7 +55,16 @@ void FakeQuantize(Invocation& call) {
   const size_t scales = into ? 2 : 1;
   kernels::FakeQuantize(call.device(), call.input(0), SchemeOf(call, scales + 4),
                         Scales(call, scales), Random(call, scales + 4), /*keep_non_finite=*/false,
-                        into ? call.input(1) : call.output(0));
+                        into ? call.input(1) : call.output(0), std::nullopt);
+}
+
+void FakeQuantizeMasked(Invocation& call) {
+  kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, 1),
+                        Random(call, 5), /*keep_non_finite=*/false, call.output(0), call.output(1));
+}
+
+void MaskedGradient(Invocation& call) {
+  kernels::MaskedGradient(call.device(), call.input(0), call.input(1), call.output(0));
 }
 
 void ClippedGradient(Invocation& call) {
@@ -80,7 +89,7 @@ void FakeQuantizeLearned(Invocation& call) {
   kernels::FakeQuantize(
       call.device(), call.input(0), SchemeOf(call, 3),
       LearnedScales<asymmetric>(call, call.optional_input(1), call.optional_input(2)),
-      Random(call, 3), /*keep_non_finite=*/false, call.output(0));
+      Random(call, 3), /*keep_non_finite=*/false, call.output(0), std::nullopt);
 }
 
 template <bool asymmetric>
@@ -95,7 +104,7 @@ void LearnedGradient(Invocation& call) {
 
 void QuantizeGradient(Invocation& call) {
   kernels::FakeQuantize(call.device(), call.input(0), call.options().scheme, Scales(call, 1),
-                        Random(call, 5), /*keep_non_finite=*/true, call.output(0));
+                        Random(call, 5), /*keep_non_finite=*/true, call.output(0), std::nullopt);
 }
 
 void Quantize(Invocation& call) {
@@ -126,7 +135,38 @@ void Observe(Invocation& call) {
   const bool is_saved = only_saved || IsWithheld(call.optional_input(6));
   const auto mode = is_saved ? kernels::ObserverMode::kEvaluate : options.mode;
   kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, mode,
-                   State(call), call.output(0), call.output(1));
+                   State(call), call.output(0), call.output(1), std::nullopt);
+}
+
+void ObserveSampled(Invocation& call) {
+  const Options& options = call.options();
+  // The host has a better hash.
+  const bool samples = !std::holds_alternative<CPUContext>(call.device());
+  kernels::Observe(call.device(), call.input(0), options.scheme, options.observer, options.mode,
+                   State(call), call.output(0), call.output(1),
+                   samples ? std::optional(call.output(2)) : std::nullopt);
+}
+
+std::optional<kernels::Buffer> MaskIfClipped(const Invocation& call, size_t output) {
+  if (call.options().estimator != Estimator::kClipped) return std::nullopt;
+  return call.output(output);
+}
+
+void ObserveAndRound(Invocation& call) {
+  ObserveSampled(call);
+  const Scheme& scheme = call.options().scheme;
+  kernels::ScaleBuffers given;
+  (scheme.has_tensor_scale() ? given.tensor_scale
+   : scheme.symmetric        ? given.range
+                             : given.scale) = call.output(0);
+  if (!scheme.symmetric) given.zero_point = call.output(1);
+  kernels::FakeQuantize(call.device(), call.input(0), scheme, given, {}, /*keep_non_finite=*/false,
+                        call.output(3), MaskIfClipped(call, 4));
+}
+
+void Recall(Invocation& call) {
+  kernels::Recall(call.device(), call.input(0), call.options().scheme, call.options().observer,
+                  State(call), call.output(0), MaskIfClipped(call, 1));
 }
 
 void Fold(Invocation& call) {
@@ -200,7 +240,32 @@ std::vector<Operator> GeneralOperators() {
 }
 
 std::vector<Operator> EagerOnlyOperators() {
+  const Output out{"out", OutputKind::kLikeInput};
+  const Output mask{"mask", OutputKind::kMask};
+  const Output observed{"observed", OutputKind::kObserved};
+  const Output zero_point{"out_zero_point", OutputKind::kZeroPoint};
+  const Output sample{"sample", OutputKind::kSample};
+  const std::vector<std::string> with_state = {"x",       "range",   "count",
+                                               "history", "pending", "share"};
   return {
+      {"fake_quantize_masked",
+       {"x", "scale", "range", "zero_point", "tensor_scale", "seed"},
+       {out, mask},
+       FakeQuantizeMasked},
+      {"masked_gradient", {"out_grad", "mask"}, {out}, MaskedGradient},
+      {"track_sampled",
+       with_state,
+       {observed, zero_point, sample},
+       ObserveSampled,
+       std::nullopt,
+       /*updated_inputs=*/5},
+      {"track_and_round",
+       with_state,
+       {observed, zero_point, sample, out, mask},
+       ObserveAndRound,
+       std::nullopt,
+       /*updated_inputs=*/5},
+      {"recall", with_state, {out, mask}, Recall, std::nullopt, /*updated_inputs=*/5},
       {"fold",
        {"extremes", "range", "count", "history", "pending", "share"},
        {},

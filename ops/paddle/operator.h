@@ -29,6 +29,8 @@ enum class OutputKind {
   kZeroPoint,
   kTensorScale,
   kUnlessTest,  // Like the input, unless is_test.
+  kMask,        // A byte for each element, if the estimator is clipped.
+  kSample,      // One int64.
 };
 
 // A length of -1 is one that a static graph does not know yet. These two never throw for bad
@@ -101,7 +103,8 @@ inline constexpr Gradient kIdentityGradient{[](Invocation& call) { call.Copy(0, 
 std::vector<Operator> NamedOperators();
 // Those for any format and scheme, and those behind the layers' observers.
 std::vector<Operator> GeneralOperators();
-// Those that write into a tensor of the caller's. They are not registered.
+// Those that write into a tensor of the caller's, or whose gradient Python ties on. They are not
+// registered.
 std::vector<Operator> EagerOnlyOperators();
 
 }  // namespace fakequant::plugin

@@ -55,6 +55,10 @@ Shape CheckedShape(OutputKind kind, const Shape& input, const Options& options) 
       return scheme.has_tensor_scale() ? Shape{} : Shape{0};
     case OutputKind::kUnlessTest:
       return options.is_test ? Shape{0} : input;
+    case OutputKind::kMask:
+      return options.estimator == Estimator::kClipped ? input : Shape{0};
+    case OutputKind::kSample:
+      return {};
     default:
       return input;
   }
@@ -80,6 +84,10 @@ DType OutputDType(OutputKind kind, DType input, const Options& options) {
       return input == DType::kInt8 ? DType::kFloat32 : input;
     case OutputKind::kCodes:
       return kernels::CodeDType(options.scheme.format);
+    case OutputKind::kMask:
+      return DType::kUint8;
+    case OutputKind::kSample:
+      return DType::kInt64;
     case OutputKind::kValues:
       return options.dtype;
     default:

@@ -64,13 +64,15 @@ class Place {
   }
 
   template <typename Array>
+  std::optional<Buffer> View(const char* name, const std::optional<Array>& array) const {
+    return array ? std::optional(View(name, *array)) : std::nullopt;
+  }
+
+  template <typename Array>
   kernels::ScaleBuffers Scales(const ScaleArrays<Array>& arrays) const {
-    const auto optional = [&](const char* name, const std::optional<Array>& array) {
-      return array ? std::optional(View(name, *array)) : std::nullopt;
-    };
     const auto& [scale, range, zero_point, tensor_scale] = arrays;
-    return {optional("scale", scale), optional("range", range), optional("zero_point", zero_point),
-            optional("tensor_scale", tensor_scale)};
+    return {View("scale", scale), View("range", range), View("zero_point", zero_point),
+            View("tensor_scale", tensor_scale)};
   }
 
   kernels::StateBuffers State(const StateArrays& arrays) const {

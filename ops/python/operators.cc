@@ -26,11 +26,18 @@ void Cast(const Input& x, const Format& format, std::string_view rounding, bool 
 
 void FakeQuantize(const Input& x, const Scheme& scheme, const nb::tuple& given,
                   const Random& random, bool keep_non_finite, const Output& out,
-                  const Queue& queue) {
+                  const std::optional<Output>& mask, const Queue& queue) {
   const Place at(x);
   RunWithoutGil(kernels::FakeQuantize, at.Device(queue), at.View("x", x), scheme,
                 GivenScales(x, scheme, given).buffers(), at.Draws(random), keep_non_finite,
-                at.View("out", out));
+                at.View("out", out), at.View("mask", mask));
+}
+
+void MaskedGradient(const Input& out_grad, const Input& mask, const Output& x_grad,
+                    const Queue& queue) {
+  const Place at(out_grad);
+  RunWithoutGil(kernels::MaskedGradient, at.Device(queue), at.View("out_grad", out_grad),
+                at.View("mask", mask), at.View("x_grad", x_grad));
 }
 
 void ClippedGradient(const Input& x, const Input& out_grad, const Scheme& scheme,
@@ -82,11 +89,21 @@ void Unpack(const Input& bytes, const Format& format, const Output& codes, const
 
 void Observe(const Input& x, const Scheme& scheme, std::string_view observer, std::string_view mode,
              const StateArrays& state, const Output& first, const Output& zero_point,
-             const Queue& queue) {
+             const std::optional<Output>& sample, const Queue& queue) {
   const Place at(x);
   RunWithoutGil(kernels::Observe, at.Device(queue), at.View("x", x), scheme,
                 kernels::ParseObserver(observer), kernels::ParseObserverMode(mode), at.State(state),
-                at.View("scales", first), at.View("zero_point", zero_point));
+                at.View("scales", first), at.View("zero_point", zero_point),
+                at.View("sample", sample));
+}
+
+void Recall(const Input& x, const Scheme& scheme, std::string_view observer,
+            const StateArrays& state, const Output& out, const std::optional<Output>& mask,
+            const Queue& queue) {
+  const Place at(x);
+  RunWithoutGil(kernels::Recall, at.Device(queue), at.View("x", x), scheme,
+                kernels::ParseObserver(observer), at.State(state), at.View("out", out),
+                at.View("mask", mask));
 }
 
 void Fold(const Input& extremes, std::string_view observer, const StateArrays& state,
@@ -116,12 +133,14 @@ void BindOperators(nb::module_& module) {
   Define(module, "cast", Cast);
   Define(module, "fake_quantize", FakeQuantize);
   Define(module, "clipped_gradient", ClippedGradient);
+  Define(module, "masked_gradient", MaskedGradient);
   Define(module, "learned_gradient", LearnedGradient);
   Define(module, "quantize", Quantize);
   Define(module, "dequantize", Dequantize);
   Define(module, "pack", Pack);
   Define(module, "unpack", Unpack);
   Define(module, "observe", Observe);
+  Define(module, "recall", Recall);
   Define(module, "fold", Fold);
   module.def("permute", Permute, nb::arg().noconvert(), nb::arg(), nb::arg().noconvert());
   module.def("advise_huge_pages",

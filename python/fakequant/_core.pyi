@@ -108,9 +108,11 @@ def fake_quantize(
     random: _Random,
     keep_non_finite: bool,
     out: _Array,
+    mask: _Array | None,
     queue: _Queue,
     /,
 ) -> None: ...
+def masked_gradient(out_grad: _Array, mask: _Array, x_grad: _Array, queue: _Queue, /) -> None: ...
 def scales_fit(shape: Sequence[int], scheme: Scheme, given: _Scales, /) -> bool: ...
 def permute(source: _Array, order: Sequence[int], target: _Array, /) -> None: ...
 def fingerprint(x: _Array, /) -> int: ...
@@ -160,6 +162,17 @@ def observe(
     state: tuple[_Array, ...],
     first: _Array,
     zero_point: _Array,
+    sample: _Array | None,
+    queue: _Queue,
+    /,
+) -> None: ...
+def recall(
+    x: _Array,
+    scheme: Scheme,
+    observer: str,
+    state: tuple[_Array, ...],
+    out: _Array,
+    mask: _Array | None,
     queue: _Queue,
     /,
 ) -> None: ...

@@ -58,6 +58,29 @@ DTYPE_TEST(NanWithoutACodeCountsAsABadScale) {
   }
 }
 
+CONTEXT_TEST(SlowNanAnywhereInALongGroupCounts) {
+  constexpr DType kFloat = DType::kFloat32;
+  const Shape shape = {2, 40000};
+  const Scheme scheme = Scheme::Parse("int8:axis=0");
+  const Tensor codes(device, DType::kCode8, shape);
+  const ScaleTensors used = EmptyScales(device, kFloat, shape, scheme);
+  for (const int at : {40000, 60001, 79999}) {
+    Values values(ElementCount(shape), 127);
+    values[at] = kNan;
+    const Tensor x(device, kFloat, shape, values);
+    for (const ScaleTensors& given :
+         {ScaleTensors{}, {Tensor(device, kFloat, {2}, Values{1, 1})}}) {
+      const auto quantize = [&] { device.Quantize(x, scheme, given, {}, codes, used); };
+      if (device.is_gpu()) {
+        quantize();
+        EXPECT_BITS(used.scale->Read(), {1, kNan});
+      } else {
+        EXPECT_TRUE(Refuses(quantize, "NaN"));
+      }
+    }
+  }
+}
+
 DTYPE_TEST(ErrorsLeaveOutputsUnwritten) {
   const DType type = ScaleTypeOf(dtype);
   const Tensor x(device, dtype, {2, 3}, Values(6, 1));

@@ -136,9 +136,9 @@ TEST(SolveUniform, CoversTheRangeWithTheLeastStep) {
 TEST(Philox, MatchesItsPublishedVectors) {
   using Words = std::array<uint32_t, 4>;
   const auto philox = [](Words counter, uint64_t key) {
-    uint64_t words[4] = {counter[0], counter[1], counter[2], counter[3]};
+    uint32_t words[4] = {counter[0], counter[1], counter[2], counter[3]};
     host::PhiloxRounds(words, key);
-    for (size_t i = 0; i < 4; ++i) counter[i] = static_cast<uint32_t>(words[i]);
+    for (size_t i = 0; i < 4; ++i) counter[i] = words[i];
     return counter;
   };
   const Words of_zeros = {0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8};

@@ -112,8 +112,16 @@ TEST(NullViews, AreRefusedBeforeAnythingIsWritten) {
       },
       [&](Views& v) {
         kRun<internal::ObserveFunctor>(cpu, v.Next(), int8, observer, store, v.State(),
-                                       {none, v.One(), none, none});
+                                       {none, v.One(), none, none}, v.Next<int64_t>({}));
       },
+      [&](Views& v) {
+        kRun<internal::RecallFunctor>(cpu, v.Next(), int8, observer, v.State(), {}, v.Next());
+      },
+      [&](Views& v) {
+        kRun<FakeQuantizeFunctor>(cpu, v.Next(), int8, {{}, {}, false, v.Next<uint8_t>()},
+                                  v.Next());
+      },
+      [&](Views& v) { kRun<MaskedGradientFunctor>(cpu, v.Next(), v.Next<uint8_t>(), v.Next()); },
       [&](Views& v) { internal::FoldFunctor<CPUContext>()(cpu, v.One(), observer, v.State()); },
   };
   for (size_t i = 0; i < calls.size(); ++i) {

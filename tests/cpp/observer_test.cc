@@ -79,7 +79,7 @@ class Pair {
   const ObserverTensors& state() const { return state_; }
 
   void Launch(ObserverMode mode) const {
-    device_.Observe(x_, scheme_, rule_, mode, state_, {first_, first_, zero_point_, first_});
+    device_.Observe(x_, scheme_, rule_, mode, state_, {first_, first_, zero_point_, first_}, {});
   }
 
   // `launch` stands in for Launch, if it is given.
@@ -100,6 +100,9 @@ class Pair {
     }
     CheckScales(used);
     CheckState();
+    const auto is_empty = [](const auto& updates) { return updates.empty(); };
+    const bool has_seen = std::none_of(stored_.begin(), stored_.end(), is_empty);
+    if (mode != ObserverMode::kDefer && has_seen) CheckRecall();
   }
 
   void FoldPending() {
@@ -127,6 +130,21 @@ class Pair {
       update[groups[i]] = reach;
     }
     return update;
+  }
+
+  // It must round as the scales do that CheckScales has just passed.
+  void CheckRecall() const {
+    const Shape groups = two_levels_ ? Shape{} : scheme_.ScaleShape(shape_);
+    ScaleTensors given;
+    (two_levels_         ? given.tensor_scale
+     : scheme_.symmetric ? given.range
+                         : given.scale) = first_.Slice(0, groups);
+    if (!scheme_.symmetric) given.zero_point = zero_point_.Slice(0, groups);
+    const Tensor expected(device_, dtype_, shape_);
+    const Tensor actual(device_, dtype_, shape_);
+    device_.FakeQuantize(x_, scheme_, given, {}, expected);
+    device_.Recall(x_, scheme_, rule_, state_, actual);
+    EXPECT_BITS(actual.Read(), expected.Read());
   }
 
   // The scales are those computed for a tensor that has just these extremes.
@@ -272,7 +290,7 @@ DTYPE_TEST(ObserversFollowTheScaleRule) {
   for (const auto& [text, range] : {std::pair("ternary", 3.0), {"int4:scale_rule=signed", 6.0}}) {
     const Pair pair(device, dtype, {4}, text, Observer::kRunningMax);
     device.Observe(x, Scheme::Parse(text), {Observer::kRunningMax}, ObserverMode::kStore,
-                   pair.state(), {{}, used});
+                   pair.state(), {{}, used}, {});
     EXPECT_BITS(used.Read(), {range});
   }
 }
@@ -294,7 +312,7 @@ CONTEXT_TEST(LearnedRangeKeepsAShareOfItsStart) {
   pair.state().range.Write(driven);
   for (const ObserverMode mode : {ObserverMode::kEvaluate, ObserverMode::kStore}) {
     device.Observe(x, Scheme::Parse("int8:axis=0"), {Observer::kLearned}, mode, pair.state(),
-                   {{}, used});
+                   {{}, used}, {});
     EXPECT_BITS(used.Read(), usable);
     EXPECT_BITS(pair.state().range.Read(), mode == ObserverMode::kStore ? usable : driven);
   }
@@ -313,7 +331,7 @@ CONTEXT_TEST(AnAverageOfStatesIsDividedByItsShare) {
     }
     const Tensor used(device, kFloat, {1});
     device.Observe(Tensor(device, kFloat, {1}, Values(1, 100)), Scheme::Parse("int8"), {observer},
-                   ObserverMode::kEvaluate, state, {{}, used});
+                   ObserverMode::kEvaluate, state, {{}, used}, {});
     EXPECT_BITS(used.Read(), {8});
   }
 }
@@ -349,7 +367,7 @@ CONTEXT_TEST(ObserverIgnoresAnEmptyBatchAndRefusesBadState) {
   const auto observe = [&](const Shape& shape, const ObserverTensors& state,
                            const ScaleTensors& out) {
     device.Observe(Tensor(device, kFloat, shape), Scheme::Parse("int8:axis=1"),
-                   {Observer::kMovingAverage}, ObserverMode::kStore, state, out);
+                   {Observer::kMovingAverage}, ObserverMode::kStore, state, out, {});
   };
   observe({0, 2}, pair.state(), {{}, used});
   EXPECT_BITS(used.Read(), {3, 4});
@@ -363,6 +381,32 @@ CONTEXT_TEST(ObserverIgnoresAnEmptyBatchAndRefusesBadState) {
       Refuses([&] { device.Fold(ragged.history, {Observer::kWindow}, pair.state()); }, "extremes"));
   EXPECT_BITS(pair.state().range.Read(), {3, 4});
   EXPECT_BITS(pair.state().count.Read(), {1, 1});
+}
+
+DTYPE_TEST(ObserversOfTensorsLargeEnoughForFlatKernels) {
+  const Shape shape = {40, 160};
+  for (const char* text : {"int8", "float8_e4m3fn:axis=0", "int8:axis=1,arithmetic=paddle",
+                           "uint8:symmetric=false,axis=1", "nvfp4"}) {
+    Pair pair(device, dtype, shape, text, Observer::kMovingAverage);
+    for (const uint64_t seed : {1, 2}) {
+      pair.Observe(RandomValues(ElementCount(shape), dtype, seed, Mix::kWild),
+                   ObserverMode::kStore);
+    }
+  }
+}
+
+DTYPE_TEST(SampleTellsInputsApart) {
+  const Pair pair(device, dtype, {1000}, "int8", Observer::kRunningMax);
+  const Tensor range(device, ScaleTypeOf(dtype), {1});
+  const auto sample = [&](uint64_t seed, ObserverMode mode) {
+    const Tensor out(device, DType::kInt64, {});
+    device.Observe(Tensor(device, dtype, {1000}, RandomValues(1000, dtype, seed)), {},
+                   {Observer::kRunningMax}, mode, pair.state(), {{}, range}, out);
+    return out.Read();
+  };
+  const Values first = sample(1, ObserverMode::kStore);
+  EXPECT_NE(sample(2, ObserverMode::kStore), first);
+  EXPECT_EQ(sample(1, ObserverMode::kEvaluate), first);
 }
 
 }  // namespace

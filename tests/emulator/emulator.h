@@ -54,6 +54,9 @@ struct LaunchRecord {
 struct Machine {
   static constexpr int kDevices = 2;
   int device = 0;
+  // Selecting a device creates its context, and makes that the current one.
+  bool has_context[kDevices] = {};
+  bool has_current = false;
   std::vector<LaunchRecord> launches;
 
   // The launch that finds this many in `launches` is refused.

@@ -112,8 +112,31 @@ inline Error EMULATED(GetDevice)(int* device) {
 inline Error EMULATED(SetDevice)(int device) {
   if (device < 0 || device >= Machine::kDevices) return Raise(Error::kNoSuchDevice);
   machine.device = device;
+  machine.has_current = machine.has_context[device] = true;
   return Error::kNone;
 }
+
+#ifndef FAKEQUANT_USE_HIP
+constexpr int cudaEnableDefault = 0;
+
+// A context is the address of its device's entry in `has_context`.
+inline Error cudaGetDriverEntryPoint(const char* name, void** address, int /*flags*/) {
+  int (*const get)(void**) = [](void** context) {
+    *context = machine.has_current ? &machine.has_context[machine.device] : nullptr;
+    return 0;
+  };
+  int (*const set)(void*) = [](void* context) {
+    machine.has_current = context != nullptr;
+    machine.device = machine.has_current
+                         ? static_cast<int>(static_cast<bool*>(context) - machine.has_context)
+                         : 0;
+    return 0;
+  };
+  const bool gets = std::strcmp(name, "cuCtxGetCurrent") == 0;
+  *address = gets ? reinterpret_cast<void*>(get) : reinterpret_cast<void*>(set);
+  return Error::kNone;
+}
+#endif
 
 inline Error EMULATED(StreamCreateWithFlags)(Stream** stream, int /*flags*/) {
   *stream = new Stream;

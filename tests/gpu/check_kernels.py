@@ -1,5 +1,7 @@
 """Check the library's compiled GPU kernels: none spills, and vectors move 128 bits at a time.
 
+Those for sm_90 that have a constant path must also keep to a budget of instructions.
+
 Usage: check_kernels.py LIBRARY ARCHITECTURE...
 """
 
@@ -13,8 +15,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# For each of four dtypes, three kernels reduce, five map, two learn and one counts.
-STREAMING_KERNELS = 4 * (3 + 5 + 2 + 1)
+import instructions
+
+# For each of four dtypes, three kernels reduce, five map, two learn and two count. For three, the
+# paths of funcs/gpu/paths.h have 15 + 5 + 2 * 8, and four more find keys.
+STREAMING_KERNELS = 4 * (3 + 5 + 2 + 2) + 3 * (36 + 4)
+BUDGETED = "sm_90"
 # As kVectorDepth in funcs/gpu/tuning.h.
 LOADS_IN_FLIGHT = 4
 ROUTES = ("runs", "columns", "scalars")
@@ -29,6 +35,7 @@ class Kernel:
     spills: bool
     wide_loads: int
     wide_stores: int
+    code: str
 
 
 def run(tools: str, *arguments: str) -> str:
@@ -62,6 +69,7 @@ def nvidia_kernels(library: str, architecture: str) -> Iterator[Kernel]:
             number("STACK", resources[symbol]) > 0,
             len(re.findall(r"\bLDG\.E\.128", code)),
             len(re.findall(r"\bSTG\.E\.128", code)),
+            code,
         )
 
 
@@ -97,7 +105,24 @@ def amd_kernels(library: str, architecture: str) -> Iterator[Kernel]:
             any(number(name, fields) for name in spilt),
             codes[symbol].count("global_load_dwordx4"),
             codes[symbol].count("global_store_dwordx4"),
+            codes[symbol],
         )
+
+
+def describe(name: str) -> tuple[str, int, bool] | None:
+    """Return a streaming kernel's family, its least 128-bit loads, and whether it stores such."""
+    if flat := instructions.parse(name):
+        family = "Flat " + flat.name.split(":")[0] + (", keys" if flat.reduces else "")
+        return family, 0 if flat.staged else LOADS_IN_FLIGHT, not flat.reduces
+    if match := re.search(r"(Map|Reduce)Kernel<.*?Route\)(\d)(, true)?", name):
+        job, route = match[1], ROUTES[int(match[2])]
+        family, vectors = f"{job} by {route}" + (", full" if match[3] else ""), route != "scalars"
+        return family, LOADS_IN_FLIGHT * vectors, vectors and job == "Map"
+    if match := re.search(r"(Learn|Count)Kernel<(?:fakequant::)?(\w+), (\d)", name):
+        is_wide = int(match[3]) * {"float": 4, "double": 8}.get(match[2], 2) == 16
+        learns = match[1] == "Learn"
+        return match[1], is_wide * (LOADS_IN_FLIGHT if learns else 1), is_wide and learns
+    return None
 
 
 def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
@@ -107,27 +132,27 @@ def check(architecture: str, kernels: list[Kernel]) -> Iterator[str]:
     ours = [kernel for kernel in kernels if kernel.symbol.startswith("_ZN9fakequant")]
     if not any("sort" in kernel.symbol.lower() for kernel in kernels):
         yield "the percentile's sort was not found"
-    for kernel in ours:
-        if "CountKernel" in kernel.symbol:
-            families.setdefault("Count", []).append(kernel.registers)
+    names = run("c++filt", *(kernel.symbol for kernel in ours)).splitlines()
+    for kernel, name in zip(ours, names, strict=True):
         if kernel.spills:
-            yield f"{kernel.symbol} spills or uses local memory"
-        match = re.search(r"(Map|Reduce|Learn)Kernel.*?RouteE(\d)E(Lb1)?", kernel.symbol)
-        if match is None:
+            yield f"{name} spills or uses local memory"
+        if (description := describe(name)) is None:
             continue
-        job, route = match[1], ROUTES[int(match[2])]
-        family = f"{job} by {route}" + (", full" if match[3] else "")
+        family, loads, stores = description
         families.setdefault(family, []).append(kernel.registers)
-        if route != "scalars" and kernel.wide_loads < LOADS_IN_FLIGHT:
-            yield f"{kernel.symbol} has {kernel.wide_loads} loads of 128 bits"
-        if route != "scalars" and job != "Reduce" and kernel.wide_stores == 0:
-            yield f"{kernel.symbol} has no store of 128 bits"
+        if kernel.wide_loads < loads:
+            yield f"{name} has {kernel.wide_loads} loads of 128 bits"
+        if stores and kernel.wide_stores == 0:
+            yield f"{name} has no store of 128 bits"
     found = sum(map(len, families.values()))
     if found != STREAMING_KERNELS:
         yield f"{found} streaming kernels were found, not {STREAMING_KERNELS}"
     print(f"{architecture}: {len(ours)} kernels of our own")
     for family, registers in sorted(families.items()):
         print(f"  {family:24}{min(registers)} to {max(registers)} registers")
+    if architecture == BUDGETED:
+        paths = zip(map(instructions.parse, names), ours, strict=True)
+        yield from instructions.check({flat: kernel.code for flat, kernel in paths if flat})
 
 
 def main(library: str, *architectures: str) -> None:
@@ -139,7 +164,7 @@ def main(library: str, *architectures: str) -> None:
         faults += [f"{architecture}: {fault}" for fault in check(architecture, kernels)]
     if faults:
         sys.exit("\n".join(faults))
-    print("None of them spills, and every vector kernel uses 128-bit accesses.")
+    print("None of them spills, lacks its 128-bit accesses, or is above its budget.")
 
 
 if __name__ == "__main__":

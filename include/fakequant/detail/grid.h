@@ -36,6 +36,9 @@ struct Grid {
 
   // The spacing at a value is max(its power of two, least_power) * spacing_ratio.
   W least_power, spacing_ratio;
+  // Whether least_power is a normal number, and 1 / (2 * spacing_ratio).
+  bool has_normal_powers;
+  W half_binade;
   // For a narrow float format: its top power of two, and what turns a power's bits into its magic.
   bool narrow;
   Word<W> top_power, magic_offset;

@@ -98,6 +98,14 @@ struct Lane {
     else
       return __builtin_floor(a);
   }
+  // a * b + c, rounded once.
+  static FQ_INLINE V Fma(V a, V b, V c) {
+    if constexpr (sizeof(V) == 4)
+      return __builtin_fmaf(a, b, c);
+    else
+      return __builtin_fma(a, b, c);
+  }
+  static FQ_INLINE bool Any(bool mask) { return mask; }
   static FQ_INLINE bool AnyAbove(V a, V limit) { return a > limit; }
   static FQ_INLINE Doubles ToDoubles(V a, int /*part*/) { return a; }
   static FQ_INLINE V FromDoubles(const Doubles (&parts)[kParts]) { return static_cast<V>(*parts); }
@@ -162,6 +170,17 @@ FQ_INLINE auto IsNan(V value) {
 template <typename V, typename Mask>
 FQ_INLINE V NanUnless(Mask good, V value) {
   return good ? value : Splat<V>(IeeeOf<V>::kNan);
+}
+
+// a / b, for a b that is not 0 or infinite. A GPU divides a zero by a slow route, so it gets none.
+template <typename V>
+FQ_INLINE V Quotient(V a, V b) {
+  if constexpr (Lane<V>::kSize > 1) {
+    return a / b;
+  } else {
+    const bool zero = a == 0;
+    return (zero ? 1 : a) / (zero ? 1 : b) * (zero ? a * b : 1);
+  }
 }
 
 // The upper half of a float is a bfloat16. These take and give it in the low bits of a lane.

@@ -75,11 +75,11 @@ FQ_RARE W RoundRareLevel(W value, const Grid<W>& grid) {
 }
 
 template <typename W>
-FQ_INLINE W RoundWholeLevel(W value, [[maybe_unused]] const Grid<W>& grid) {
+FQ_INLINE W RoundWholeLevel(W value) {
 #if defined(__SSE4_1__) || defined(__aarch64__) || defined(__CUDA_ARCH__) || defined(__AMDGCN__)
   return std::rint(value);  // The same bits, in one instruction.
 #else
-  return RoundEvenInteger(value, grid);
+  return RoundSignedInteger(value);
 #endif
 }
 
@@ -88,9 +88,9 @@ FQ_INLINE W LevelOf(W x, const LevelPlan<W>& plan) {
   const Grid<W>& grid = plan.grid;
   W level = Product(x, plan.to_level);
   if (plan.even) {
-    level = RoundWholeLevel(level, grid);
+    level = RoundWholeLevel(level);
   } else if (grid.integer) {
-    level = RoundWholeLevel(TipAway(Clamp(level, -plan.clip, plan.clip)), grid);
+    level = RoundWholeLevel(TipAway(Clamp(level, -plan.clip, plan.clip)));
   } else {
     level = grid.narrow ? RoundEvenNarrowFloat(level, grid) : RoundRareLevel(level, grid);
   }

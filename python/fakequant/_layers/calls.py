@@ -4,39 +4,26 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
-import numpy as np
-
 from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array
 
-# How many of x's values identify a call, and how many calls of a layer may await a backward pass.
-_SAMPLE_SIZE = 64
+# How many calls of a layer may await a backward pass.
 _KEPT = 64
 
 _Scales = tuple[Tensor, Tensor]
 
 
-def sample_indices(size: int) -> Array:
-    """Places all over a GPU's tensor. The prime keeps them from falling in one column."""
-    return np.arange(min(size, _SAMPLE_SIZE)) * (2**31 - 1) % max(size, 1)
-
-
 @dataclass(slots=True)
 class _Call:
-    # Its fingerprint or, since that would wait for a GPU, some of its values.
+    # A hash of its input. On a GPU it stays a tensor until a call is recomputed.
     sample: int | Tensor
     scales: _Scales
     # Its place among the calls of all quantizers.
     serial: int
     was_recalled: bool = False
 
-    def matches(self, sample: Tensor) -> bool:
-        ours = self.sample
-        if isinstance(ours, int) or isinstance(sample, int):
-            return type(ours) is type(sample) and ours == sample
-        if (ours.shape, ours.dtype, ours.device) != (sample.shape, sample.dtype, sample.device):
-            return False
-        return bool(((ours == sample) | (ours.isnan() & sample.isnan())).all())
+    def matches(self, sample: int) -> bool:
+        self.sample = int(self.sample)
+        return self.sample == sample
 
 
 class Calls:
@@ -58,7 +45,7 @@ class Calls:
 
     def recall(self, sample: Tensor) -> _Scales | None:
         """None for an input that differs from the first time, as one from atomic sums may."""
-        self._is_in_backward = True
+        self._is_in_backward, sample = True, int(sample)
         # Calls may have equal inputs, as a weight's do. A segment is recomputed in its own order,
         # and the latest segment first.
         order = sorted(self._calls, key=lambda c: (c.was_recalled, c.serial != Calls._expected))

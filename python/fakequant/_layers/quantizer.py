@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _checks, _core
 from .._scheme import as_scheme
-from .._tensors.adapters import Tensor
+from .._tensors.adapters import Call, Tensor, adapter_for
 from .._tensors.arrays import Array, to_array
 from .._tensors.functional import fake_quantize, quantize, quantize_gradient
 from .._tensors.scales import Scales
@@ -23,7 +23,15 @@ STATE = ("range", "count", "history", "pending", "share")
 PINNED = "pinned_"
 NOTHING_PENDING = _core.NOTHING_PENDING
 # What ties a quantizer to one run of training, and so is no part of a copy.
-_TRANSIENT = ("_deferred", "_step_hooks", "_watches", "_calls", "_has_started", "_started_alone")
+_TRANSIENT = (
+    "_deferred",
+    "_step_hooks",
+    "_watches",
+    "_calls",
+    "_has_started",
+    "_started_alone",
+    "_settled",
+)
 
 _WOULD_NEVER_MEET = (
     "a learned quantizer would start from each rank's own data, and the ranks' ranges would never "
@@ -83,6 +91,8 @@ class Quantizer:
     _has_run = False
     # Whether every learned range is known to have left 0.
     _has_started = False
+    # A version of `count`, and whether every group had seen data by then.
+    _settled: tuple[object, bool] = (None, False)
     # Whether one rank calibrated it after a data-parallel wrapper had made the ranks equal.
     _started_alone = False
     # Whether a hook on the model makes the ranks' states equal after each call, if it is sharded.
@@ -185,6 +195,25 @@ class Quantizer:
 
     def _seed(self) -> Tensor:
         """For stochastic rounding. With None, fake_quantize draws one."""
+        return None
+
+    def _is_plain(self, x: Tensor) -> bool:
+        """Whether an eager call can lend x and the state to a kernel as they are."""
+        raise NotImplementedError
+
+    def _stamp(self, count: Tensor) -> object:
+        """It changes when the tensor is replaced, or when the framework writes to it."""
+        raise NotImplementedError
+
+    def _is_capturing(self, count: Tensor) -> bool:
+        raise NotImplementedError
+
+    def _recall(self, x: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Rounds x by a state whose groups have all seen data."""
+        raise NotImplementedError
+
+    def _train(self, x: Tensor) -> Tensor:
+        """`_given` and `fake_quantize` at once, or None if that would be no faster."""
         return None
 
     def _ranks(self) -> int:
@@ -370,6 +399,35 @@ class Quantizer:
             given = self._with_gradients(*(self._evaluate(x) if self._peers else given))
         return self._arguments(*given)
 
+    def _is_settled(self, count: Tensor) -> bool:
+        """It waits for a GPU, but only once after the state has changed."""
+        version = self._stamp(count)
+        if version != self._settled[0] and not self._is_capturing(count):
+            vars(self)["_settled"] = version, bool((count > 0).all())
+        return self._settled == (version, True)
+
+    def _in_one_call(self, x: Tensor) -> Tensor:
+        """The usual eager calls, with fewer checks and launches. None for any other."""
+        plan = self._plan
+        if self._peers or self._pins or not self._enabled or plan.transposed_groups is not None:
+            return None
+        if self.training and plan.scheme != plan.evaluation_scheme:
+            return None
+        if not self._is_plain(x):
+            return None
+        if plan.observer == "dynamic":
+            call = Call(as_scheme(plan.evaluation_scheme), clipped=plan.estimator == "clipped")
+            return adapter_for("x", x).fake_quantize(x, call, None)
+        if not self._groups():
+            return None
+        if self.training and self._moves():
+            if not self._settled[1]:
+                # The native observer leaves a version as it is.
+                vars(self).pop("_settled", None)
+            return None if plan.observer == "learned" or self._watches else self._train(x)
+        state = self._state()
+        return self._recall(x, state) if self._is_settled(state["count"]) else None
+
     def _quantize(self, x: Tensor) -> Tensor:
         if self._listener is not None:
             self._listener(x)
@@ -378,6 +436,8 @@ class Quantizer:
         scheme = plan.scheme if self.training else plan.evaluation_scheme
         if plan.role == "gradient":
             return quantize_gradient(x, scheme) if self.enabled else x
+        if (y := self._in_one_call(x)) is not None:
+            return y
         viewed = self._viewed(x)
         given = self._given(viewed)
         if not self.enabled:

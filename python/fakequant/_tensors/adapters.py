@@ -63,6 +63,10 @@ class Adapter(ABC):
         """Whether `fake_quantize` can leave the caller's own scales to the native code."""
         return False
 
+    def is_on_gpu(self, value: object) -> bool:
+        """False also for what is no tensor of this framework."""
+        return False
+
     @abstractmethod
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         """A number, sequence or tensor, as a dense tensor of `dtype` on the device of `like`."""

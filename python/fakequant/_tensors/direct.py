@@ -140,8 +140,34 @@ class Direct(ABC):
             return self._map(x, out, order, lambda x, out: run(x, moved, out, keep_non_finite))
         out = self.empty_like(x) if out is None else out
         scheme, given, random, _ = call
-        _core.fake_quantize(x, scheme._native, given, random, keep_non_finite, out, self.queue(x))
+        _core.fake_quantize(
+            x, scheme._native, given, random, keep_non_finite, out, None, self.queue(x)
+        )
         return out
+
+    def run_masked(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        """Also gives the mask for `run_masked_gradient`."""
+        if not self.is_dense(x):
+            order, call = self.reorder(x, call)
+            out, mask = self.run_masked(self.dense(self.permute(x, order) if order else x), call)
+            back = order and layout.inverse(order)
+            return (self.permute(out, back), self.permute(mask, back)) if back else (out, mask)
+        out, mask = self.empty_like(x), self.empty_mask(x)
+        scheme, given, random, _ = call
+        _core.fake_quantize(x, scheme._native, given, random, False, out, mask, self.queue(x))
+        return out, mask
+
+    def empty_mask(self, like: Tensor) -> Tensor:
+        return self.empty(like.shape, "uint8", like)
+
+    def run_masked_gradient(self, out_grad: Tensor, mask: Tensor) -> Tensor:
+        order = None if self.is_dense(mask) else self.dense_order(mask)
+        mask = self.dense(self.permute(mask, order) if order else mask)
+
+        def kernel(out_grad: Tensor, out: Tensor) -> None:
+            _core.masked_gradient(out_grad, mask, out, self.queue(out))
+
+        return self._map(out_grad, None, order, kernel)
 
     def run_clipped_gradient(self, x: Tensor, out_grad: Tensor, call: Call) -> Tensor:
         order, (scheme, given, random, _) = self.reorder(x, call)

@@ -27,6 +27,9 @@ from .adapters import (
     shaped,
     symbolic_call,
 )
+from .arrays import is_tensor, to_array
+from .host_scales import HOST_SCALES
+from .numpy_adapter import real_array
 
 T = TypeVar("T")
 
@@ -73,7 +76,7 @@ def _random(
     return Random(*adapter.random(seed, x), offset, bits) if stochastic else _NO_RANDOM
 
 
-def _converted(adapter: Adapter, x: Tensor, dtype: str, call: Call) -> Call:
+def _converted(adapter: Adapter, x: Tensor, dtype: str, call: Call, checks: bool = True) -> Call:
     """Gives each of the scales its dtype, device and shape."""
     scheme, given, random, clipped = call
     convert, wide = adapter.as_scales, scale_dtype(dtype)
@@ -81,6 +84,12 @@ def _converted(adapter: Adapter, x: Tensor, dtype: str, call: Call) -> Call:
         convert = partial(_core.in_default_float_environment, convert)
     pairs = zip(Scales._fields, given, strict=True)
     scales = Scales(*[None if each is None else convert(key, each, wide, x) for key, each in pairs])
+    if checks and adapter.is_on_gpu(x):
+        for name, each in given.given().items():
+            # A learned zero point is rounded below.
+            if not (adapter.is_on_gpu(each) or getattr(each, "requires_grad", False)):
+                values = to_array(name, each) if is_tensor(each) else each
+                HOST_SCALES.check(scheme._text, name, real_array(name, values, wide))
     # The caller's own tensor decides, since under no_grad a converted one needs no gradient.
     if getattr(given.zero_point, "requires_grad", False):
         # A cast rounds and clamps, and passes the gradient straight through.
@@ -259,4 +268,6 @@ def dequantize(q: Quantized) -> Any:
         raise ValueError(f"q.tensor_scale needs a scheme in two levels, not '{scheme._text}'")
     adapter.check("q.codes", q.codes)
     call = Call(scheme, Scales(q.scale, q.range, q.zero_point))
-    return adapter.dequantize(q.codes, _converted(adapter, q.codes, dtype, call), q.dtype)
+    # What `quantize` has reported may be a NaN.
+    call = _converted(adapter, q.codes, dtype, call, checks=False)
+    return adapter.dequantize(q.codes, call, q.dtype)

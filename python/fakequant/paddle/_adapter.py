@@ -14,9 +14,11 @@ from .. import _checks
 from .._formats import native_format
 from .._tensors import functional, layout
 from .._tensors.adapters import NUMBER_TYPES, Adapter, Call, Cast, Scales, Tensor, used_scales
-from .._tensors.arrays import check_readable, local
+from .._tensors.arrays import check_readable, local, to_array
+from .._tensors.host_scales import HOST_SCALES
 from .._tensors.numpy_adapter import real_array
-from . import _compat, _plugin
+from . import _compat, _masks, _plugin
+from ._masks import clipping_gradient
 from ._plugin import (
     TENSOR_TYPES,
     check_tensor,
@@ -24,6 +26,7 @@ from ._plugin import (
     dtype_name,
     keeping_dtypes,
     needs_grad,
+    passing_gradient,
     run,
 )
 
@@ -121,25 +124,33 @@ class _Paddle(Adapter):
         return local(x).detach().cpu().contiguous(), axis, None
 
     def takes(self, x: Tensor, call: Call) -> bool:
-        # Only the direct call does, and that has no gradient but a copy.
-        if not _compat.in_dygraph_mode() or (call.clipped and needs_grad(x)):
+        # Only the direct call does, and that learns no scale.
+        if not _compat.in_dygraph_mode():
             return False
         for each in call.given:
             if each is not None and not getattr(each, "stop_gradient", True):
                 return False
         return bool(compiled.scales_fit(_options(call), x, *call.given))
 
+    def is_on_gpu(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor) and value.place.is_gpu_place()
+
     def as_scales(self, name: str, value: Any, dtype: Any, like: Tensor) -> Tensor:
-        """The operators fetch it to x's device themselves, which keeps its gradient."""
+        """The operators fetch a learned one to x's device themselves, which keeps its gradient."""
         if not isinstance(value, TENSOR_TYPES):
             values = real_array(name, value, dtype)
             if values.ndim == 0:
                 return _compat.filled(values.item(), dtype, like)
-            return paddle.to_tensor(values)
+            if not self.is_on_gpu(like):
+                return paddle.to_tensor(values)
+            upload = functools.partial(paddle.to_tensor, place=like.place)
+            return HOST_SCALES.copy(values, str(like.place), upload)
         check_tensor(name, value)
         given = dtype_name(value.dtype)
         if given == "bool" or given.startswith("complex"):
             raise TypeError(f"{name} must be real, got {given}")
+        if self.is_on_gpu(like) and not (self.is_on_gpu(value) or needs_grad(value)):
+            return self.as_scales(name, to_array(name, value), dtype, like)
         return value if given == dtype else value.astype(dtype)
 
     def broadcast(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -171,6 +182,12 @@ class _Paddle(Adapter):
             return _run_into("fake_quantize", _options(call), x, out, *given, seed)
         if learns and _is_complete(scheme.symmetric, given):
             return _run_learned(x, call)
+        if not learns and _compat.in_dygraph_mode():
+            if not ((is_tracked := needs_grad(x)) and clipped):
+                out = compiled.execute("fake_quantize", _options(call), x, *given, seed)[0]
+                return passing_gradient(x, out) if is_tracked else out
+            outputs = compiled.execute("fake_quantize_masked", _options(call), x, *given, seed)
+            return clipping_gradient(x, *outputs)
         if clipped and needs_grad(x):
             given = _snapshot(given)
         name = "fake_quantize_clipped" if clipped else "fake_quantize"
@@ -207,7 +224,7 @@ def _hide_from_tracers() -> None:
             _compat.force_dynamic(_compat.not_to_static(function))
     # Or the bytecode tracer would start again in each function that the eager call enters.
     shared = [name for name in sys.modules if name.startswith("fakequant._")]
-    _compat.skip_modules([*shared, __name__, _plugin.__name__, _compat.__name__])
+    _compat.skip_modules([*shared, __name__, _plugin.__name__, _masks.__name__, _compat.__name__])
 
 
 _hide_from_tracers()

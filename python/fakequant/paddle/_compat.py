@@ -63,6 +63,19 @@ def whole_view(x: Any) -> Any:
         amp._amp_level = level
 
 
+def with_inner_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
+    """The same tensor, whose gradient goes through `hook` only after a caller has seen it."""
+    # The handle from `register_hook` takes longer than a small kernel.
+    tensor._register_grad_hook(hook)
+    # The tensor moves on to a new node of the graph. AMP leaves operators in place alone.
+    return _C_ops.reshape_(tensor, tensor.shape)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured."""
+    return bool(core.is_cuda_graph_capturing())  # type: ignore[attr-defined]
+
+
 def filled(value: float, dtype: Any, like: Any) -> Any:
     """Made on the device, since a copy from the host would wait for a GPU."""
     if paddle.in_dynamic_mode() and (place := like.place).is_cpu_place():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 
 from .._layers import checkpoint
-from .._layers.calls import Calls, sample_indices
+from .._layers.calls import Calls
 from .._layers.quantizer import NOTHING_PENDING, PINNED, STATE, STORED
 from .._layers.standalone import Standalone
 from .._model.ranks import split_refusal
@@ -22,7 +22,9 @@ from . import _fleet, _graphs
 from ._compat import (
     ExactState,
     force_dynamic,
+    in_dygraph_mode,
     incoming_checkpoint,
+    is_capturing,
     is_in_backward,
     is_tracing,
     not_to_static,
@@ -30,9 +32,9 @@ from ._compat import (
     own_parameters,
 )
 from ._deployable import Deployable
-from ._observe import fold, observe, training_seed
+from ._observe import fold, observe, observe_and_round, observe_sampled, recall, training_seed
 from ._optimizers import OPTIMIZERS
-from ._plugin import check_tensor, compiled, dtype_name, keeping_dtypes
+from ._plugin import check_tensor, dtype_name, keeping_dtypes
 from ._qat import QAT_ENTRIES, from_qat
 from ._state import Receiver, derived_entry, entry_array, overwrite
 
@@ -40,17 +42,6 @@ from ._state import Receiver, derived_entry, entry_array, overwrite
 def in_static_mode() -> bool:
     """Whether the user builds a program, whose tensors get values only when it runs."""
     return not paddle.in_dynamic_mode() and not is_tracing()
-
-
-@lru_cache(maxsize=256)
-def _indices(size: int, device: str) -> Tensor:
-    return paddle.to_tensor(sample_indices(size), place=device)
-
-
-def _sample(x: Tensor) -> Tensor:
-    with keeping_dtypes():
-        flat = x.detach().flatten()
-        return paddle.gather(flat, _indices(flat.shape[0], str(x.device)))
 
 
 def check_input(x: Any) -> None:
@@ -117,13 +108,41 @@ class PaddleQuantizer(Deployable, ExactState):
     def _store_once(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self._is_eager(x):
             return self._observe(x, "store")
+        mode = "evaluate" if is_in_backward() else "store"
+        rule, scheme = self._settings.rule(self._observer), self._plan.evaluation_scheme
+        scales, sample = observe_sampled(x, scheme, rule, mode, self._state())
+        if mode == "store":
+            return self._own_calls().note(sample, scales)
+        return self._own_calls().recall(sample) or scales
+
+    def _own_calls(self) -> Calls:
         if self._calls is None:
             self._calls = Calls()
-        if (sample := compiled.fingerprint(x)) is None:
-            sample = _sample(x)
+        return self._calls
+
+    def _is_plain(self, x: Tensor) -> bool:
+        return isinstance(x, Tensor) and in_dygraph_mode()
+
+    def _stamp(self, count: Tensor) -> object:
+        return count.data_ptr(), count.inplace_version
+
+    def _is_capturing(self, count: Tensor) -> bool:
+        return count.place.is_gpu_place() and is_capturing()
+
+    def _recall(self, x: Tensor, state: dict[str, Tensor]) -> Any:
+        y = recall(x, self._plan, self._settings.rule(self._observer), state)
+        # Every operator on the state counts as a write.
+        vars(self)["_settled"] = self._stamp(state["count"]), True
+        return y
+
+    def _train(self, x: Tensor) -> Tensor | None:
         if is_in_backward():
-            return self._calls.recall(sample) or self._observe(x, "evaluate")
-        return self._calls.note(sample, self._observe(x, "store"))
+            return None
+        mode, rule = "defer" if self._deferred else "store", self._settings.rule(self._observer)
+        y, scales, sample = observe_and_round(x, self._plan, rule, mode, self._state())
+        if mode == "store":
+            self._own_calls().note(sample, scales)
+        return y
 
     def _start_among_ranks(self, x: Tensor) -> tuple[Tensor, Tensor]:
         is_pooled = self._is_pooled and _fleet.groups()
@@ -143,6 +162,10 @@ class PaddleQuantizer(Deployable, ExactState):
         return dist.get_world_size() if dist.is_initialized() else 1
 
     def _state(self) -> dict[str, Tensor]:
+        if self._observer != "learned" and in_dygraph_mode():
+            # Faster than attributes, which a layer finds only after it has failed once.
+            buffers = own_buffers(self)
+            return {name: buffers[name] for name in STATE}
         return {name: getattr(self, name) for name in STATE}
 
     def _bounds(self, x: Tensor, axes: list[int]) -> list[Tensor]:
@@ -162,6 +185,7 @@ class PaddleQuantizer(Deployable, ExactState):
 
     def _write_state(self, state: dict[str, Array]) -> None:
         self._has_started = self._started_alone = False
+        self._settled = None, False
         for name, values in state.items():
             overwrite(self._tensor(name), values)
 

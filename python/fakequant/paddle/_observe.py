@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
+from .._layers.settings import Plan
 from ._adapter import draw_seed
 from ._compat import at_start_of_graph, in_dygraph_mode
-from ._plugin import run
+from ._masks import clipping_gradient
+from ._plugin import compiled, needs_grad, passing_gradient, run
 
 
 def _unless_saved() -> Tensor:
@@ -17,13 +21,56 @@ def _unless_saved() -> Tensor:
         return run("unless_saved", "", paddle.zeros([1], "int64"))[0]
 
 
+def _options(scheme: str, observer: str, mode: str, estimator: str | None = None) -> str:
+    options = f"scheme={scheme};observer={observer};mode={mode}"
+    return options if estimator is None else f"{options};estimator={estimator}"
+
+
 def observe(
     x: Tensor, scheme: str, observer: str, mode: str, state: dict[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    options = f"scheme={scheme};observer={observer};mode={mode}"
+    options = _options(scheme, observer, mode)
     flag = None if mode == "evaluate" or in_dygraph_mode() else _unless_saved()
     first, zero_point = run("track", options, x, *state.values(), flag)[:2]
     return first, zero_point
+
+
+def observe_sampled(
+    x: Tensor, scheme: str, observer: str, mode: str, state: dict[str, Tensor]
+) -> tuple[tuple[Tensor, Tensor], Any]:
+    """For an eager call. It also gives a hash of x."""
+    options = _options(scheme, observer, mode)
+    first, zero_point, sample = compiled.execute("track_sampled", options, x, *state.values())
+    return (first, zero_point), _hash(x, sample)
+
+
+def _hash(x: Tensor, sample: Tensor) -> Any:
+    """On the host, one that tells sparse tensors apart too."""
+    return sample if (fingerprint := compiled.fingerprint(x)) is None else fingerprint
+
+
+def _run_rounding(name: str, x: Tensor, plan: Plan, rule: str, mode: str, state: Any) -> list[Any]:
+    """The operator's last two outputs, its values and mask, become one tensor with a gradient."""
+    is_tracked = needs_grad(x)
+    estimator = plan.estimator if is_tracked else "identity"
+    options = _options(plan.evaluation_scheme, rule, mode, estimator)
+    *others, y, mask = compiled.execute(name, options, x, *state.values())
+    if is_tracked:
+        y = clipping_gradient(x, y, mask) if estimator == "clipped" else passing_gradient(x, y)
+    return [*others, y]
+
+
+def observe_and_round(
+    x: Tensor, plan: Plan, rule: str, mode: str, state: dict[str, Tensor]
+) -> tuple[Tensor, tuple[Tensor, Tensor], Any]:
+    """As `observe_sampled`, after x as those scales round it."""
+    first, zero_point, sample, y = _run_rounding("track_and_round", x, plan, rule, mode, state)
+    return y, (first, zero_point), _hash(x, sample)
+
+
+def recall(x: Tensor, plan: Plan, rule: str, state: dict[str, Tensor]) -> Any:
+    """Rounds x by a state whose groups have all seen data."""
+    return _run_rounding("recall", x, plan, rule, "evaluate", state)[0]
 
 
 def fold(extremes: Tensor, observer: str, state: dict[str, Tensor]) -> None:

@@ -80,6 +80,13 @@ def check_tensor(name: str, value: object, /) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {value.type()}")
 
 
+def passing_gradient(x: Tensor, values: Tensor) -> Tensor:
+    """`values`, whose gradient goes to x as it is."""
+    # Paddle's own entry takes twenty times as long, and a PyLayer crashes in the second backward
+    # pass of a retained graph.
+    return _compat.whole_view(compiled.stand_in(x, values))  # type: ignore[no-any-return]
+
+
 @unified
 def run(name: str, options: str, *inputs: Any) -> list[Tensor]:
     """Call an operator with its inputs in their registered order. The first is never optional."""
@@ -89,9 +96,7 @@ def run(name: str, options: str, *inputs: Any) -> list[Tensor]:
     if is_eager and (is_identity or not any(map(needs_grad, inputs[:differentiable]))):
         outputs: list[Tensor] = compiled.execute(name, options, *inputs)
         if is_identity and needs_grad(x):
-            # Paddle's own entry takes twenty times as long, and a PyLayer crashes in the second
-            # backward pass of a retained graph.
-            outputs[0] = _compat.whole_view(compiled.stand_in(x, outputs[0]))
+            outputs[0] = passing_gradient(x, outputs[0])
         return outputs
     if not (is_eager or _compat.in_pir_mode()):
         raise RuntimeError("fakequant needs eager mode or PIR, but FLAGS_enable_pir_api is off")

@@ -12,7 +12,18 @@ from torch.compiler import is_compiling
 from .. import _checks, _core
 from .._formats import native_format
 from .._tensors import adapters
-from .._tensors.adapters import NUMBER_TYPES, Adapter, Call, Cast, Scales, Tensor, used_scales
+from .._tensors.adapters import (
+    NUMBER_TYPES,
+    Adapter,
+    Call,
+    Cast,
+    Scales,
+    Tensor,
+    scale_shape,
+    used_scales,
+)
+from .._tensors.arrays import Array
+from .._tensors.host_scales import HOST_SCALES
 from .._tensors.numpy_adapter import real_array
 from . import _autograd, _compat, _library
 from ._autograd import needs_grad
@@ -45,7 +56,29 @@ def _seed_copy(seed: Tensor, like: Tensor) -> Tensor:
     return seed.to(like.device, torch.int64, copy=True)
 
 
+def _are_ready(x: Tensor, call: Call) -> bool:
+    """Whether a kernel on x's device can read the scales as they are."""
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    groups = scale_shape(call.scheme._native, x.shape)
+    for each, shape in zip(call.given, (groups, groups, groups, ()), strict=True):
+        if each is not None and not (
+            isinstance(each, torch.Tensor)
+            and (each.dtype, each.device, each.shape) == (dtype, x.device, shape)
+            and each.is_contiguous()
+        ):
+            return False
+    return True
+
+
+def _upload(device: torch.device, values: Array) -> Tensor:
+    # It may be used again in training.
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device)
+
+
 class _Eager(Memory, Adapter):
+    makes_masks = True
+
     def takes(self, x: Tensor, call: Call) -> bool:
         for index, value in enumerate(call.given):
             if type(value) in NUMBER_TYPES:
@@ -55,19 +88,28 @@ class _Eager(Memory, Adapter):
             check_memory(Scales._fields[index], value)
             if value.requires_grad or value.is_neg() or needs_grad(value):
                 return False
-        return x.is_cpu and _core.scales_fit(x.shape, call.scheme._native, call.given)
+        if x.is_cpu:
+            return _core.scales_fit(x.shape, call.scheme._native, call.given)
+        return _are_ready(x, call)
+
+    def is_on_gpu(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda
 
     def as_scales(self, name: str, value: object, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
             check_memory(name, value)
-            value = _real(name, value, dtype, like)
-            # Unlike `dense`, a clone keeps the derivative.
-            return value if self.is_dense(value) else value.clone(memory_format=_ROW_MAJOR)
+            if like.is_cpu or not value.is_cpu or needs_grad(value):
+                value = _real(name, value, dtype, like)
+                # Unlike `dense`, a clone keeps the derivative.
+                return value if self.is_dense(value) else value.clone(memory_format=_ROW_MAJOR)
+            value = _real(name, value, dtype, value).numpy(force=True)
         array = real_array(name, value, dtype)
         if array.ndim == 0:
             # Filling, unlike a copy from the host, does not wait for a GPU.
             return torch.full((), array.item(), dtype=getattr(torch, dtype), device=like.device)
-        return torch.tensor(array.copy(), device=like.device)
+        if like.is_cpu:
+            return torch.tensor(array.copy(), device="cpu")
+        return HOST_SCALES.copy(array.copy(), like.device, partial(_upload, like.device))
 
     def random(self, seed: Tensor, like: Tensor) -> tuple[int, Tensor]:
         if seed is None:
@@ -109,6 +151,12 @@ class _Eager(Memory, Adapter):
         if x is not None:
             check_memory("x, which the backward pass reads,", x)
         return self, given
+
+    def apply_mask(self, derivative: Tensor, mask: Tensor) -> Tensor:
+        if needs_grad(derivative) or is_traced() or not _compat.has_storage(derivative):
+            return _library.KERNELS.apply_mask(derivative, mask)
+        check_memory("the gradient", derivative)
+        return self.run_masked_gradient(derivative, mask)
 
     def quantize_gradient(self, x: Tensor, call: Call) -> Tensor:
         return _autograd.quantize_gradient(self, x, call)

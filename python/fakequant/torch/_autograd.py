@@ -173,6 +173,34 @@ class _Clipped(_Function):
         return _mask(*_restore(ctx, tangent))
 
 
+class _Masked(_Function):
+    """Applies `function`, which also gives the mask that derivatives then go through."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, kernels: Kernels, function: Callable[..., Any], argument: Any
+    ) -> Tensor:
+        out, mask = function(x, argument)
+        ctx.kernels = kernels
+        ctx.save_for_backward(mask)
+        if has_dual_level():
+            ctx.save_for_forward(mask)
+        return _own(out)
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor, ...]:
+        return _Masked.jvp(ctx, out_grad), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        # A sparse one comes from an embedding with sparse=True.
+        dense = tangent if tangent.layout is torch.strided else tangent.to_dense()
+        return ctx.kernels.apply_mask(dense, *ctx.saved_tensors)
+
+
+masked = _Masked.apply
+
+
 class _Last(_Function):
     """Ties a gradient to its sources, or it would pass for a constant in a second derivative."""
 
@@ -263,6 +291,8 @@ def fake_quantize(kernels: Kernels, x: Tensor, call: Call) -> Tensor:
         if needs_grad(step) or needs_grad(zero_point):
             return _apply(_Learned, x, step, zero_point, kernels, call)
     if call.clipped and needs_grad(x):
+        if kernels.makes_masks:
+            return masked(x, kernels, kernels.run_masked, call)
         return _apply(_Clipped, x, kernels, call, None)
     return kernels.straight_through(x, kernels.run_fake_quantize, call)
 

@@ -364,3 +364,13 @@ class StatefulModule(torch.nn.Module):
             errors.append(f"cannot load the quantizer {prefix.rstrip('.')}: {error}")
         else:
             super()._load_from_state_dict(*arguments, **keywords)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its address. The public function builds an object, which takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def version_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes when the tensor is replaced, or when torch writes to it."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version

@@ -15,9 +15,12 @@ from .._layers.quantizer import NOTHING_PENDING, STATE, STORED
 from .._layers.standalone import Standalone
 from .._layers.watch import LearnedRange, name_of
 from .._model.ranks import split_refusal
+from .._scheme import as_scheme
+from .._tensors.adapters import Call, Scales
 from .._tensors.arrays import Array
 from . import _compat, _observe, _shards
-from ._memory import is_traced, is_transformed
+from ._adapter import ADAPTER
+from ._memory import check_memory, is_traced, is_transformed
 from ._optimizers import OPTIMIZERS
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -193,6 +196,33 @@ class FakeQuantize(Standalone, _compat.StatefulModule):
             return False
         return type(x) in _PLAIN_TYPES and not x.is_meta
 
+    def _is_plain(self, x: Tensor) -> bool:
+        if is_traced(x) or type(x) not in _PLAIN_TYPES or self._shard is not None:
+            return False
+        check_memory("x", x)
+        if self._plan.observer == "dynamic":
+            return True
+        buffers = _compat.own_buffers(self)
+        is_cast = self._observer == "learned" and self.range.dtype is not torch.float32
+        return ADAPTER.is_dense(x) and buffers["count"].device == x.device and not is_cast
+
+    def _stamp(self, count: Tensor) -> object:
+        return _compat.version_of(count)
+
+    def _is_capturing(self, count: Tensor) -> bool:
+        return count.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def _recall(self, x: Tensor, state: dict[str, Tensor]) -> Any:
+        plan, rule = self._plan, self._settings.rule(self._observer)
+        clipped = plan.estimator == "clipped"
+        return _observe.recall(x, plan.evaluation_scheme, rule, clipped, *state.values())
+
+    def _train(self, x: Tensor) -> Any:
+        plan = self._plan
+        given = self._arguments(*self._observe(x, "defer" if self._deferred else "store"))
+        call = Call(as_scheme(plan.scheme), Scales(**given), clipped=plan.estimator == "clipped")
+        return ADAPTER.fake_quantize(x, call, None)
+
     def _ranks(self) -> int:
         return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
@@ -202,6 +232,7 @@ class FakeQuantize(Standalone, _compat.StatefulModule):
 
     def _write_state(self, state: dict[str, Array]) -> None:
         self._has_started = self._started_alone = False
+        self._settled = None, False
         groups = len(state["count"])
         if groups != self._groups():
             self._allocate(self._state_shapes(groups))

@@ -112,7 +112,7 @@ def _laid_out_like(x: Tensor, result: Tensor) -> Tensor:
     """Keeps the promise of `_like_x`. A kernel may have needed row-major order."""
     if result.stride() == x.stride():
         return result
-    promised = _like_x(x)
+    promised = torch.empty_like(x, dtype=result.dtype)
     return result if result.stride() == promised.stride() else promised.copy_(result)
 
 
@@ -144,6 +144,16 @@ def _fake_quantize_kernel(x: Tensor, keep_non_finite: bool, *arguments: Any) -> 
     return _laid_out_like(
         x, _MEMORY.run_fake_quantize(x, _open(x, arguments), None, keep_non_finite)
     )
+
+
+def _with_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _like_x(x), torch.empty_like(x, dtype=torch.uint8)
+
+
+@_define(f"masked_kernel(Tensor x, {_SCHEME}) -> (Tensor, Tensor)", _with_mask)
+def _masked_kernel(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    out, mask = _MEMORY.run_masked(x, _open(x, arguments))
+    return _laid_out_like(x, out), _laid_out_like(x, mask)
 
 
 @_define(
@@ -269,6 +279,17 @@ class Kernels:
 
     def for_backward(self, x: Tensor, derivative: Tensor, given: Scales) -> tuple[Any, Scales]:
         return self, given
+
+    @property
+    def makes_masks(self) -> bool:
+        """Any other graph keeps the whole operator, and so x."""
+        return _is_expanded() and not is_transformed()
+
+    def run_masked(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        return OPERATORS.masked_kernel(x, *scheme_arguments(call))  # type: ignore[no-any-return]
+
+    def apply_mask(self, derivative: Tensor, mask: Tensor) -> Tensor:
+        return torch.where(mask != 0, derivative, 0)
 
     def run_copy(self, x: Tensor, call: Call) -> Tensor:
         arguments, seed = scheme_arguments(call), call.random.seed_tensor

@@ -82,6 +82,11 @@ def _with_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
+def _allocate(device: torch.device, size: int) -> tuple[Tensor, int]:
+    scratch = torch.empty(size, dtype=torch.uint8, device=device)
+    return scratch, scratch.data_ptr()
+
+
 class Memory(Direct):
     dtype_name = staticmethod(functools.cache(dtype_name))
     check = staticmethod(check_memory)
@@ -115,6 +120,9 @@ class Memory(Direct):
             return _with_huge_pages(torch.empty_like(tensor))
         return self.empty(tensor.shape, tensor.dtype, tensor)
 
+    def empty_mask(self, like: Tensor) -> Tensor:
+        return _with_huge_pages(torch.empty_like(like, dtype=torch.uint8))
+
     def assign(self, target: Tensor, source: Tensor) -> Tensor:
         return target.copy_(source.detach())
 
@@ -125,12 +133,8 @@ class Memory(Direct):
     def queue(self, like: Tensor) -> Any:
         if like.is_cpu:
             return None
-
-        def allocate(size: int) -> tuple[Tensor, int]:
-            scratch = torch.empty(size, dtype=torch.uint8, device=like.device)
-            return scratch, scratch.data_ptr()
-
-        return torch.cuda.current_stream(like.device).cuda_stream, allocate
+        device = like.device
+        return _compat.current_stream(device), functools.partial(_allocate, device)
 
 
 def draw_seed(like: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The native observer on torch tensors, directly and as an operator that compilers can trace."""
 
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,11 @@ from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _core
-from .._layers.calls import Calls, sample_indices
+from .._layers.calls import Calls
 from .._layers.quantizer import NOTHING_PENDING, check_started
 from .._scheme import as_scheme
 from .._tensors.adapters import Call, scale_dtype
+from . import _autograd
 from ._adapter import ADAPTER
 from ._memory import check_memory
 
@@ -33,17 +34,8 @@ def _outputs(x: Tensor, scheme: str, groups: list[int]) -> tuple[Tensor, Tensor]
     return first, x.new_empty((0,) if parsed.symmetric else shape, dtype=dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _indices(size: int) -> Tensor:
-    return torch.from_numpy(sample_indices(size))
-
-
-def _sample(x: Tensor) -> Tensor:
-    return x.detach().take(_indices(x.numel()).to(x.device, non_blocking=True))
-
-
 def _once(
-    x: Tensor, pending: Tensor, in_graph: bool, run: Callable[[str], tuple[Tensor, Tensor]]
+    x: Tensor, pending: Tensor, in_graph: bool, run: Callable[..., tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
     """`run("store")`, unless the backward pass is recomputing the call."""
     is_again, is_cpu = _TRACKER.is_bw, x.is_cpu
@@ -52,19 +44,22 @@ def _once(
         return run("evaluate" if is_again else "store")
     if (calls := _CALLS.get(pending)) is None:
         calls = _CALLS[pending] = Calls()
-    # Only a recomputed call waits for the device, and so for the copies of the first.
-    sample = _core.fingerprint(x) if is_cpu else _sample(x).to("cpu", non_blocking=not is_again)
+    # On a GPU the observer's kernel takes it, and only a recomputed call waits for that.
+    sample = _core.fingerprint(x) if is_cpu else x.new_empty((), dtype=torch.int64)
+    scales = run("evaluate" if is_again else "store", None if is_cpu else sample)
     if is_again:
-        if (found := calls.recall(sample)) is None:
-            return run("evaluate")
-        return found[0].to(x.device, copy=True), found[1].to(x.device, copy=True)
-    kept = scales = run("store")
-    if in_graph or not is_cpu:
-        # A graph reuses the memory of its results.
-        first, zero_point = (each.to("cpu", copy=True, non_blocking=True) for each in scales)
-        kept = first, zero_point
-    calls.note(sample, kept)
-    return scales
+        found = calls.recall(sample)
+        return scales if found is None else _copies(found, x.device)
+    if in_graph:
+        # A graph reuses the memory of its results, and may own all that it allocates.
+        kept = sample if is_cpu else _copies([sample], "cpu")[0]
+        calls.note(kept, _copies(scales, "cpu"))
+        return scales
+    return calls.note(sample, scales)
+
+
+def _copies(tensors: Iterable[Tensor], device: Any) -> Any:
+    return tuple(each.to(device, copy=True, non_blocking=True) for each in tensors)
 
 
 def observe(
@@ -83,13 +78,33 @@ def observe(
         x, native = x if order is None else x.permute(order), moved.scheme._native
     x = ADAPTER.dense(x)
 
-    def run(action: str) -> tuple[Tensor, Tensor]:
-        _core.observe(x, native, observer, action, state, first, zero_point, ADAPTER.queue(x))
+    def run(action: str, sample: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        queue = ADAPTER.queue(x)
+        _core.observe(x, native, observer, action, state, first, zero_point, sample, queue)
         return first, zero_point
 
     if action != "store" or observer == "learned":
         return run(action)
     return _once(x, state[3], in_graph, run)
+
+
+def _recall(x: Tensor, arguments: Any, mask: Tensor | None = None) -> Tensor:
+    out: Tensor = ADAPTER.empty_like(x)
+    _core.recall(x, *arguments, out, mask, ADAPTER.queue(x))  # type: ignore[call-arg]
+    return out
+
+
+def _recall_masked(x: Tensor, arguments: Any) -> tuple[Tensor, Tensor]:
+    mask = ADAPTER.empty_mask(x)
+    return _recall(x, arguments, mask), mask
+
+
+def recall(x: Tensor, scheme: str, observer: str, clipped: bool, *state: Tensor) -> Any:
+    """Rounds a dense x by a state whose groups have all seen data."""
+    arguments = as_scheme(scheme)._native, observer, state
+    if clipped and _autograd.needs_grad(x):
+        return _autograd.masked(x, ADAPTER, _recall_masked, arguments)
+    return _autograd.straight_through(x, _recall, arguments)
 
 
 def _store(

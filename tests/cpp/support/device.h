@@ -51,6 +51,11 @@ class Device {
   // FakeQuantizeFunctor with keep_non_finite.
   virtual void FakeQuantizeFinite(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
                                   const Randomness& random, const Tensor& out) = 0;
+  // FakeQuantizeFunctor with a mask.
+  virtual void FakeQuantizeMasked(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                                  const Randomness& random, const Tensor& out,
+                                  const Tensor& mask) = 0;
+  virtual void MaskedGradient(const Tensor& out_grad, const Tensor& mask, const Tensor& x_grad) = 0;
   virtual void LearnedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
                                const ScaleTensors& given, const Randomness& random,
                                Estimator estimator, const Tensor& x_grad,
@@ -69,7 +74,9 @@ class Device {
 
   virtual void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
                        internal::ObserverMode mode, const ObserverTensors& state,
-                       const ScaleTensors& out) = 0;
+                       const ScaleTensors& out, const OptionalTensor& sample) = 0;
+  virtual void Recall(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
+                      const ObserverTensors& state, const Tensor& out) = 0;
   virtual void Fold(const Tensor& extremes, const internal::ObserverRule& rule,
                     const ObserverTensors& state) = 0;
 

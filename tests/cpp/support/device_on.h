@@ -30,6 +30,17 @@ class DeviceOn : public Device {
     Call<FakeQuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random, true}, View{out});
   }
 
+  void FakeQuantizeMasked(const Tensor& x, const Scheme& scheme, const ScaleTensors& given,
+                          const Randomness& random, const Tensor& out,
+                          const Tensor& mask) override {
+    Call<FakeQuantizeFunctor>(x.dtype(), View{x}, scheme, Options{given, random, false, mask},
+                              View{out});
+  }
+
+  void MaskedGradient(const Tensor& out_grad, const Tensor& mask, const Tensor& x_grad) override {
+    Call<MaskedGradientFunctor>(out_grad.dtype(), View{out_grad}, View{mask}, View{x_grad});
+  }
+
   void LearnedGradient(const Tensor& x, const Tensor& out_grad, const Scheme& scheme,
                        const ScaleTensors& given, const Randomness& random, Estimator estimator,
                        const Tensor& x_grad, const ScaleTensors& scale_grads) override {
@@ -64,10 +75,16 @@ class DeviceOn : public Device {
   }
 
   void Observe(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
-               internal::ObserverMode mode, const ObserverTensors& state,
-               const ScaleTensors& out) override {
+               internal::ObserverMode mode, const ObserverTensors& state, const ScaleTensors& out,
+               const OptionalTensor& sample) override {
     Call<internal::ObserveFunctor>(x.dtype(), View{x}, scheme, rule, mode, StateOf(state),
-                                   Options{out, {}});
+                                   Options{out, {}}, Maybe<int64_t>(sample));
+  }
+
+  void Recall(const Tensor& x, const Scheme& scheme, const internal::ObserverRule& rule,
+              const ObserverTensors& state, const Tensor& out) override {
+    Call<internal::RecallFunctor>(x.dtype(), View{x}, scheme, rule, StateOf(state), Options{{}, {}},
+                                  View{out});
   }
 
   void Fold(const Tensor& extremes, const internal::ObserverRule& rule,
@@ -165,6 +182,7 @@ class DeviceOn : public Device {
     const ScaleTensors& of;
     Randomness random;
     bool keep_non_finite = false;
+    OptionalTensor mask = {};
     template <typename S>
     operator Scales<S>() const {
       return {Maybe<S>(of.scale), Maybe<S>(of.range), Maybe<S>(of.zero_point),
@@ -172,7 +190,7 @@ class DeviceOn : public Device {
     }
     template <typename S>
     operator QuantizeOptions<S>() const {
-      return {*this, random, keep_non_finite};
+      return {*this, random, keep_non_finite, Maybe<uint8_t>(mask)};
     }
   };
 

@@ -22,7 +22,9 @@ def test_a_compiled_model_trains_as_an_eager_one(deferred, options):
         call = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
         for step in range(3):
             optimizer.zero_grad()
-            call(images(TORCH, step, batch=2 + step)).sum().backward()
+            # A bare sum's gradient has strides of 0 only in eager mode, and BLAS may then add in
+            # another order.
+            call(images(TORCH, step, batch=2 + step)).square().sum().backward()
             optimizer.step()
         model.eval()
         return state_of(TORCH, model), gradients_of(TORCH, model), call(images(TORCH)).tolist()

@@ -3,7 +3,6 @@
 import copy
 
 import fakequant.paddle as fqp
-import fakequant.torch as fqt
 import numpy as np
 import paddle
 import pytest
@@ -100,12 +99,26 @@ def test_calls_on_almost_only_zeros_are_told_apart(f):
 
 @each_framework
 def test_the_sample_that_stands_for_a_gpus_input_finds_its_call(f):
-    sample = (fqt._observe if f is TORCH else fqp._layers)._sample
-    calls, xs = Calls(), [f.tensor(normal(9, 128, key=key)) for key in range(3)]
-    xs[1][0, 0] = float("nan")
-    for index, x in enumerate(xs[:2]):
-        calls.note(sample(x), (index, None))
-    assert [calls.recall(sample(x.clone())) for x in xs] == [(0, None), (1, None), None]
+    sample = torch.tensor if f is TORCH else paddle.to_tensor
+    calls, hashes = Calls(), [2**62, 2**62 + 1, -5]
+    for index, value in enumerate(hashes[:2]):
+        calls.note(sample(value), (index, None))
+    assert [calls.recall(sample(value)) for value in hashes] == [(0, None), (1, None), None]
+
+
+@each_framework
+def test_evaluation_follows_a_state_that_is_written_in_place(f):
+    layer = f.q.FakeQuantize("int4")
+    layer(f.tensor(np.float32([7])))
+    layer.eval()
+    x = f.tensor(np.float32([1.25, 14]))
+    assert f.array(layer(x)).tolist() == [1, 7]
+    f.assign(layer.range, np.float32([3.5]))
+    assert f.array(layer(x)).tolist() == [1, 3.5]
+    assert layer._settled[1]
+    layer.count.zero_()
+    assert f.array(layer(x)).tolist() == [2, 14]
+    assert not layer._settled[1]
 
 
 def test_more_calls_than_are_remembered_are_refused():

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import fakequant as fq
 import numpy as np
 import paddle
 import pytest
@@ -123,15 +122,6 @@ def test_a_call_that_needs_a_gradient_raises_the_same_errors():
         ops.fake_quantize_dequantize_abs_max(leaf([1]), 17)
     with pytest.raises(TypeError, match="in_scale must be float32, got int64"):
         ops.fake_quantize_dequantize_moving_average_abs_max(leaf([1]), STEP)
-
-
-def test_a_second_derivative_of_a_clipped_gradient_raises():
-    x = leaf([1, 2])
-    y = fq.fake_quantize(x, "int8", scale=0.1)
-    (gradient,) = paddle.grad(y.square().sum(), x, create_graph=True)
-    assert_same(gradient, 2 * y)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (gradient.square().sum() + x.sum()).backward()
 
 
 def test_an_option_from_a_later_version_is_refused():

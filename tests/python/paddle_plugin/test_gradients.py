@@ -96,6 +96,44 @@ def test_an_identity_gradient_of_any_shape(shape):
     assert_equal(x.grad, np.full(shape, 3))
 
 
+def test_a_clipped_gradient_can_be_repeated_and_differentiated():
+    x = leaf([1.25, 9])
+    loss = fq.fake_quantize(x, "int4", scale=1).square().sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    assert_equal(x.grad, [4, 0])
+    (first,) = paddle.grad(loss, x, create_graph=True)
+    assert_equal(paddle.grad((first * tensor([3, 5])).sum(), x)[0], [6, 0])
+
+
+def test_a_clipped_gradient_is_masked_after_the_caller_has_seen_it():
+    x, seen = leaf([[1, 9], [-9, -2]]), []
+    source = x * 1
+    out = fq.fake_quantize(source.T, "int4", scale=1)
+    out.register_hook(lambda gradient: seen.append(gradient.tolist()))
+    loss = (out * tensor([[2, np.inf], [4, 5]])).sum() + source.sum()
+    assert_equal(paddle.grad(loss, out, retain_graph=True)[0], [[2, np.inf], [4, 5]])
+    loss.backward()
+    assert seen[-1] == [[2, np.inf], [4, 5]]
+    assert_equal(x.grad, [[3, 1], [1, 6]])
+
+
+def test_a_clipped_gradient_needs_neither_x_nor_the_result():
+    x = leaf([-1, 2, 9])
+    source = x * 1
+    out = paddle.nn.functional.relu_(fq.fake_quantize(source, "int4", scale=1))
+    source._clear_data()
+    out.backward(tensor([5, 6, 7]))
+    assert_equal(x.grad, [0, 6, 0])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 0), (1,) * 9], ids=str)
+def test_a_clipped_gradient_of_any_shape(shape):
+    x = leaf(np.ones(shape, np.float32))
+    fq.fake_quantize(x, "int8", scale=1).backward(tensor(np.full(shape, 3, np.float32)))
+    assert_equal(x.grad, np.full(shape, 3))
+
+
 def test_single_values(trace):
     def function(x, scale, zero_point):
         return fq.fake_quantize(

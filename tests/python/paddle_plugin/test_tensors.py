@@ -80,7 +80,7 @@ def test_a_tensor_that_cannot_be_read_is_named(odd, error, message):
 
 def test_an_input_that_is_freed_before_the_backward_pass_is_named():
     x = 2 * matrix(leaf)
-    y = fq.fake_quantize(x, "int4", scale=0.5)
+    y = fq.fake_quantize(x, "int4", scale=leaf(0.5))
     x._clear_data()
     with pytest.raises((ValueError, RuntimeError, OSError), match="x holds no data"):
         y.sum().backward()

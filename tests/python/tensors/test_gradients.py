@@ -219,12 +219,11 @@ def test_forward_mode_refuses_a_learned_scale():
     ("function", "keeps_x"),
     [
         (lambda x: fq.fake_quantize(x, "int4", scale=leaf(1)), True),
-        (lambda x: fq.fake_quantize(x, "int4", scale=1), True),
         (lambda x: fq.fake_quantize(x, "int4", scale=1, estimator="identity"), False),
         (lambda x: fq.cast(x, "int4"), False),
         (lambda x: fq.quantize_gradient(x, "int4", scale=1), False),
     ],
-    ids=["learned", "clipped", "identity", "cast", "quantize_gradient"],
+    ids=["learned", "identity", "cast", "quantize_gradient"],
 )
 def test_at_most_the_input_is_saved(function, keeps_x):
     x, saved = leaf(varied(SHAPE)) + 1, []
@@ -235,6 +234,22 @@ def test_at_most_the_input_is_saved(function, keeps_x):
     del x, saved[:]
     assert (storage() is not None) == keeps_x
     y.sum().backward()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_clipped_gradient_saves_a_mask_and_not_x(compiled):
+    def function(x):
+        return fq.fake_quantize(x, "int4", scale=1)
+
+    source, saved = leaf([[-9, 7.25, 7.5], [np.nan, -8.5, 1]]), []
+    x = (source + 0).T
+    call = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = call(x)
+    assert [(each.element_size(), each.numel()) for each in saved] == [(1, 6)]
+    x.detach().zero_()
+    y.backward(torch.arange(1.0, 7).view(3, 2))
+    assert source.grad.tolist() == [[0, 3, 0], [2, 4, 6]]
 
 
 @pytest.mark.parametrize(

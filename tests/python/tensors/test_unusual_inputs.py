@@ -101,7 +101,7 @@ def test_freed_codes_seeds_and_saved_inputs_are_refused():
     with pytest.raises(ValueError, match="seed holds no data"):
         fq.cast(torch.ones(8), "int4", rounding="stochastic", seed=shrunk(torch.tensor(1), 0))
     x = torch.ones(8, requires_grad=True)
-    y = ours(x)
+    y = fq.fake_quantize(x, "int4", scale=torch.ones((), requires_grad=True))
     shrunk(x, 4)
     with pytest.raises(ValueError, match="backward pass reads, holds no data"):
         y.sum().backward()
