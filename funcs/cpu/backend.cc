@@ -1,5 +1,7 @@
 // Every functor on the CPU.
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <memory>
 #include <mutex>
@@ -25,11 +27,20 @@ PanelKernels<T> KernelsFor([[maybe_unused]] const CPUContext& context) {
   return baseline::Kernels<T>();
 }
 
-// They are too large for the stacks that some runtimes give their threads.
+// They are too large for the stacks that some runtimes give their threads. With thread_local, glibc
+// would end the process if it had no memory to note the destructor.
 template <typename W, template <typename> class Kind = Tables>
 Kind<W>& ThreadTables() {
-  thread_local const auto tables = std::make_unique<Kind<W>>();
-  return *tables;  // NOLINT(clang-analyzer-cplusplus.NewDelete): it mistakes thread_local
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    const auto release = [](void* tables) { delete static_cast<Kind<W>*>(tables); };
+    if (pthread_key_create(&made, release) != 0) throw std::bad_alloc();
+    return made;
+  }();
+  if (void* const tables = pthread_getspecific(key)) return *static_cast<Kind<W>*>(tables);
+  auto tables = std::make_unique<Kind<W>>();
+  if (pthread_setspecific(key, tables.get()) != 0) throw std::bad_alloc();
+  return *tables.release();
 }
 
 template <typename W, template <typename> class... Others>

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import pytest
 from fakequant._cli.main import main
@@ -31,6 +32,13 @@ class Command:
         assert (status, out) == (1, "")
         assert err.startswith("fakequant: ") and err.endswith("\n") and err[:-1].isprintable()
         return err
+
+
+@pytest.fixture(autouse=True)
+def forget_failed_traces():
+    """Or a test of an error in a graph could make any later `to_static` crash."""
+    if compat := sys.modules.get("fakequant.paddle._compat"):
+        compat.forget_failed_traces()
 
 
 @pytest.fixture

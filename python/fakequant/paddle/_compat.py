@@ -23,6 +23,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizer,
     DygraphShardingOptimizerV2,
 )
+from paddle.jit.dy2static.parameter_recorder import _global_inplace_map, _global_parameter_recorder
 from paddle.jit.dy2static.program_translator import ProgramCache, ProgramTranslator, StaticFunction
 from paddle.jit.marker import force_dynamic as force_dynamic
 from paddle.jit.marker import not_to_static as not_to_static
@@ -183,6 +184,14 @@ def drop_graphs(is_stale: Callable[[Any], bool] | None) -> None:
             latest = next(reversed(cache._caches.values()))
             cache.clear()
             cache._caches[None] = latest
+
+
+def forget_failed_traces() -> None:
+    """Paddle keeps their values by the address of a program that it has freed. A later program at
+    that address would get them, and crash. No trace may be running."""
+    _global_parameter_recorder.params_dict.clear()
+    _global_parameter_recorder.tensor2value.clear()
+    _global_inplace_map.params_dict.clear()
 
 
 @not_to_static

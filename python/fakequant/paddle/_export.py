@@ -23,7 +23,7 @@ from paddle.static import InputSpec
 
 from .. import _checks
 from .._io.files import PathLike, as_path, atomic_path
-from ._compat import described_size, stored_parameters
+from ._compat import described_size, forget_failed_traces, stored_parameters
 from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE
@@ -111,6 +111,7 @@ def _is_whole(graph: Path, weights: Path) -> bool:
 
 
 def _save(model: nn.Layer, prefix: str, specs: list[Any]) -> None:
+    forget_failed_traces()
     try:
         paddle.jit.save(_Entry(model).eval(), prefix, [specs])
     except ValueError:
@@ -118,6 +119,8 @@ def _save(model: nn.Layer, prefix: str, specs: list[Any]) -> None:
             if isinstance(layer, Unconverted) and layer.reached:
                 raise ValueError(layer.refusal) from None
         raise
+    finally:
+        forget_failed_traces()
     graph = Path(prefix + _GRAPH)
     if not _is_whole(graph, Path(prefix + _WEIGHTS)):
         raise OSError(errno.EIO, "Paddle wrote only a part of the model. Is the disk full?")

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import inference, nn
+from paddle.jit.dy2static import parameter_recorder
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 from paddle.static import InputSpec
 from paddle_plugin.helpers import array, assert_same, quantized, tensor
@@ -188,6 +189,25 @@ def test_links_keep_pointing_to_the_model(tmp_path):
     assert_deploys(prepared(nn.Linear(4, 2), X), tmp_path, X)
     assert sorted(os.listdir(tmp_path)) == ["graph", "model.json", "model.pdiparams", "weights"]
     assert b"earlier" not in contents(tmp_path).values()
+
+
+class Fails(nn.Linear):
+    def forward(self, x):
+        super().forward(x)
+        raise KeyError("in the trace")
+
+
+def test_a_failed_trace_leaves_nothing_for_the_next_program_at_its_address(tmp_path, monkeypatch):
+    monkeypatch.setattr(parameter_recorder, "_program_hash", lambda program: 0)
+    left = parameter_recorder._global_parameter_recorder.tensor2value
+    model = fqp.prepare(nn.Sequential(nn.Linear(4, 4)), "int8")
+    with pytest.raises(Exception, match="in the trace"):
+        fqp.export(nn.Sequential(model, Fails(4, 4)), tmp_path / "m", [InputSpec([None, 4])])
+    assert not left
+    with pytest.raises(Exception, match="in the trace"):
+        paddle.jit.save(Fails(4, 4), str(tmp_path / "m"), [InputSpec([None, 4])])
+    assert left
+    assert_deploys(model, tmp_path, X)
 
 
 def test_static_mode_is_refused(tmp_path):
