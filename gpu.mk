@@ -32,4 +32,4 @@ gpu-deps:
 	cp -RL $(GTEST_SOURCE)/include $(GTEST_SOURCE)/src third_party/googletest
 
 gpu-check:
-	PYTHON=$(PYTHON) JOBS=$(JOBS) tests/gpu/check.sh
+	PYTHON=$(PYTHON) JOBS=$(JOBS) tests/gpu/check.sh $(STAGE)

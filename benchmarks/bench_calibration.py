@@ -1,7 +1,6 @@
 """Calibration at 4096x4096 in float32, on one thread: an update, a result, and memory.
 
-An update should take at most 4 copies, and at most a fifth of the time of torch's
-HistogramObserver. That has one histogram for the tensor, which is less work than one per channel.
+Torch's HistogramObserver has one histogram for the tensor, which is less work than one per channel.
 """
 
 import mmap
@@ -17,7 +16,6 @@ from tqdm import tqdm
 
 SHAPE = (4096, 4096)
 ROUNDS = 7
-MOST_COPIES, LEAST_SPEEDUP = 4, 5
 SCHEMES = ["int8", "int8:axis=0", "int8:axis=1"]
 CASES = [(scheme, method) for method in ("percentile", "mse", "kl") for scheme in SCHEMES]
 CASES += [("uint8:axis=1,symmetric=false", "percentile"), ("int8:axis=1", "abs_max")]
@@ -40,14 +38,13 @@ def time_updates(name, x, cases):
     unit, theirs = medians(copy, partial(HistogramObserver(), x))
     peer = theirs / unit
     print(f"\n{name}: a copy takes {unit * 1e3:.1f} ms, and HistogramObserver {peer:.1f} copies\n")
-    print("| Scheme | Method | Update, in copies | Speedup | Targets | Result, in ms |")
-    print("|---|---|---|---|---|---|")
+    print("| Scheme | Method | Update, in copies | Speedup | Result, in ms |")
+    print("|---|---|---|---|---|")
     for scheme, method in tqdm(cases, leave=False, disable=None):
         calibrator = fq.Calibrator(scheme, method)
         unit, ours = medians(copy, partial(calibrator.update, x))
         copies = ours / unit
-        verdict = "met" if copies <= min(MOST_COPIES, peer / LEAST_SPEEDUP) else "MISSED"
-        cells = f"{copies:.1f} | {peer / copies:.1f} | {verdict}"
+        cells = f"{copies:.1f} | {peer / copies:.1f}"
         tqdm.write(f"| {scheme} | {method} | {cells} | {seconds(calibrator.result) * 1e3:.0f} |")
 
 

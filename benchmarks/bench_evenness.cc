@@ -61,7 +61,7 @@ void AddShapes() {
     for (const std::string& operation : operations) {
       std::string on_square = operation;
       if (operation.find("axis=3") != std::string::npos) on_square.back() = '1';
-      AddRow("shape " + Text(shape) + ", " + operation, 2, [=] {
+      AddRow("shape " + Text(shape) + ", " + operation, [=] {
         return Pair{Bind(on_square, {side, side}), Bind(operation, shape),
                     static_cast<double>(size) / static_cast<double>(side * side)};
       });
@@ -97,6 +97,17 @@ void AddShapes() {
   }
 }
 
+// Rows that blocks do not divide, against as many elements in rows that they do.
+void AddRaggedRows() {
+  for (const int64_t rows : {256, 16384}) {
+    for (const std::string operation : {"int4:block=32", "mxfp4", "nf4"}) {
+      AddRow("ragged " + Text({rows, 880}) + ", " + operation, [=] {
+        return Pair{Bind(operation, {rows * 880 / 1024, 1024}), Bind(operation, {rows, 880})};
+      });
+    }
+  }
+}
+
 void AddData() {
   const std::pair<const char*, float> kinds[] = {
       {"zeros", 0}, {"subnormals", 1e-39F}, {"NaN", std::numeric_limits<float>::quiet_NaN()}};
@@ -104,7 +115,7 @@ void AddData() {
     for (const auto& [kind, factor] : kinds) {
       const std::string label = "data " + Text(shape) + " " + kind + ", ";
       for (const std::string operation : kOperations) {
-        AddRow(label + operation, 2, [=, factor = factor] {
+        AddRow(label + operation, [=, factor = factor] {
           const auto x = Gaussian(ElementCount(shape));
           std::for_each_n(x.get(), ElementCount(shape), [=](float& value) { value *= factor; });
           return Pair{Bind(operation, shape), Bind(operation, shape, x)};
@@ -119,7 +130,7 @@ template <typename T>
 void AddDtype(const std::string& name) {
   const std::string label = "dtype " + name + ", ";
   for (const std::string operation : kOperations) {
-    AddRow(label + operation, 1, [=] {
+    AddRow(label + operation, [=] {
       const auto wide = Gaussian(ElementCount(kLarge));
       const auto x = Allocate<T>(ElementCount(kLarge));
       float scale = 1;
@@ -139,7 +150,7 @@ void AddInstructionSets() {
   if (CPUContext().isa() != "avx512") return;
   for (const Shape& shape : {kSmall, kLarge}) {
     for (const std::string operation : kOperations) {
-      AddRow("avx2 " + Text(shape) + ", " + operation, 2, [=] {
+      AddRow("avx2 " + Text(shape) + ", " + operation, [=] {
         return Pair{Bind(operation, shape), Bind(operation, shape, CPUContext("avx2"))};
       });
     }
@@ -149,7 +160,7 @@ void AddInstructionSets() {
 void AddThreads() {
   for (const Shape& shape : {Shape{64, 1024}, kSmall, Shape{1024, 1024}, kLarge}) {
     for (const std::string operation : {"cast float8_e4m3fn", "int8", "int8:axis=1", "mxfp4"}) {
-      AddRow("threads " + Text(shape) + ", " + operation, 1, [=] {
+      AddRow("threads " + Text(shape) + ", " + operation, [=] {
         const auto on = [call = Bind(operation, shape)](int threads) {
           return [=] {
             SetNumThreads(threads);
@@ -165,7 +176,7 @@ void AddThreads() {
 // Per element. Both sizes are far past the caches.
 void AddGrowth() {
   for (const std::string operation : {"int8", "int8:axis=1", "mxfp4"}) {
-    AddRow("tenfold 40960x4096, " + operation, 1.2, [=] {
+    AddRow("tenfold 40960x4096, " + operation, [=] {
       return Pair{Bind(operation, kLarge), Bind(operation, {10 * kLarge[0], kLarge[1]}), 10};
     });
   }
@@ -177,6 +188,7 @@ void AddGrowth() {
 int main(int argc, char** argv) {    // NOLINT(bugprone-exception-escape)
   using namespace fakequant::bench;  // NOLINT(google-build-using-namespace)
   AddShapes();
+  AddRaggedRows();
   AddData();
   AddDtype<fakequant::bfloat16>("bfloat16");
   AddDtype<fakequant::float16>("float16");

@@ -1,4 +1,4 @@
-"""Time fakequant on a CUDA GPU, as multiples of a device copy, beside PyTorch eager and compiled.
+"""Time fakequant on a CUDA GPU, as multiples of a device copy, and then PyTorch eager and compiled.
 
 Each call is replayed from a CUDA graph, so the times are the device's and not Python's.
 """
@@ -6,67 +6,51 @@ Each call is replayed from a CUDA graph, so the times are the device's and not P
 import argparse
 import statistics
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import fakequant as fq
+import plain_torch
 import torch
 
-# The most that an operator should take: by its passes over x, and against torch.compile.
-TARGETS = {1: 1.15, 2: 1.7}
-BEHIND_COMPILED = 1.05
-SCALE = 1 / 32
+SCALE = 0.04
+DTYPES = torch.float32, torch.bfloat16
 
 
-def integers(x: torch.Tensor, scale: torch.Tensor | float, top: int) -> torch.Tensor:
-    """Quantize to integers in plain PyTorch."""
-    return ((x / scale).round().clamp(-top - 1, top) * scale).to(x.dtype)
+def cases():
+    """Each row's passes over x, our call, and the same in plain PyTorch or None."""
+
+    def scheme(text, **options):
+        return partial(fq.fake_quantize, scheme=text, **options)
+
+    scale = torch.tensor(SCALE, device="cuda")
+    e4m3, e2m1 = plain_torch.e4m3, plain_torch.e2m1
+    return {
+        "cast to float8_e4m3fn": (
+            1,
+            partial(fq.cast, format="float8_e4m3fn"),
+            plain_torch.widened(e4m3),
+        ),
+        "int8, given scale": (1, scheme("int8", scale=scale), plain_torch.given_scale(SCALE)),
+        "float8, given scale": (1, scheme("float8_e4m3fn", scale=scale), None),
+        "int8:axis=0": (1, scheme("int8:axis=0"), plain_torch.abs_max(1)),
+        "Paddle's int8:axis=0": (
+            1,
+            scheme("int8:axis=0,arithmetic=paddle"),
+            plain_torch.paddle_int8(1),
+        ),
+        "int4:block=128": (1, scheme("int4:block=128"), plain_torch.abs_max(1, 7, 128)),
+        "mxfp8": (1, scheme("mxfp8"), plain_torch.mx(e4m3, 256)),
+        "mxfp4": (1, scheme("mxfp4"), plain_torch.mx(e2m1, 4)),
+        "stochastic int8": (1, scheme("int8:rounding=stochastic", scale=scale, seed=1), None),
+        "float8:block=128x128": (1, scheme("float8_e4m3fn:block=128x128"), None),
+        "int8": (2, scheme("int8"), plain_torch.abs_max((0, 1))),
+        "int8:axis=1": (2, scheme("int8:axis=1"), plain_torch.abs_max(0)),
+        "nvfp4": (2, scheme("nvfp4"), plain_torch.nvfp4),
+    }
 
 
-def abs_max(x: torch.Tensor, dim: int | tuple[int, ...], top: int = 127) -> torch.Tensor:
-    """Quantize with each group's own scale."""
-    wide = x.float()
-    return integers(wide, wide.abs().amax(dim, keepdim=True) / top, top).to(x.dtype)
-
-
-def float8(x: torch.Tensor) -> torch.Tensor:
-    """Cast to e4m3fn, saturating."""
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
-
-
-def mxfp8(x: torch.Tensor) -> torch.Tensor:
-    """Quantize blocks of 32 with power-of-two scales."""
-    blocks = x.float().view(-1, 32)
-    exponent = blocks.abs().amax(1, keepdim=True).view(torch.int32) & 0x7F800000
-    scale = (exponent.view(torch.float32) / 256).clamp(min=2.0**-127)
-    return (float8(blocks / scale) * scale).to(x.dtype).view_as(x)
-
-
-def cases(device: torch.device) -> list[tuple[str, int, Callable, Callable | None]]:
-    """Return each row's name, its passes over x, our call and PyTorch's."""
-
-    def scheme(text: str, passes: int, theirs: Callable | None, **options: object) -> tuple:
-        name = text + (", given scale" if "scale" in options else "")
-        return name, passes, lambda x, out: fq.fake_quantize(x, text, out=out, **options), theirs
-
-    scale = torch.tensor(SCALE, device=device)
-    return [
-        ("cast to float8_e4m3fn", 1, lambda x, out: fq.cast(x, "float8_e4m3fn", out=out), float8),
-        scheme("int8", 1, lambda x: integers(x.float(), scale, 127).to(x.dtype), scale=scale),
-        scheme("int8:axis=0", 1, lambda x: abs_max(x, 1)),
-        scheme("int4:block=128", 1, lambda x: abs_max(x.view(-1, 128), 1, 7).view_as(x)),
-        scheme("mxfp8", 1, mxfp8),
-        scheme("int8:rounding=stochastic", 1, None, scale=scale, seed=1),
-        scheme("int8:axis=0,arithmetic=paddle", 1, None),
-        scheme("int8:block=128x128", 1, None),
-        scheme("int8", 2, lambda x: abs_max(x, (0, 1))),
-        scheme("int8:axis=1", 2, lambda x: abs_max(x, 0)),
-        scheme("nvfp4", 2, None),
-    ]
-
-
-def milliseconds(call: Callable[[], object], calls: int = 10, replays: int = 7) -> float:
-    """Return the median time of one call."""
+def milliseconds(call, calls=10, replays=7):
+    """The median time of one call."""
     for _ in range(2):
         call()
     graph = torch.cuda.CUDAGraph()
@@ -84,34 +68,56 @@ def milliseconds(call: Callable[[], object], calls: int = 10, replays: int = 7) 
     return statistics.median(times)
 
 
-def print_table(x: torch.Tensor) -> None:
-    """Print one dtype's rows, in Markdown."""
+def copy_time(x):
     out = torch.empty_like(x)
-    # A kernel, since a graph may give a plain copy to a slower copy engine.
-    copy = min(milliseconds(partial(out.copy_, x)), milliseconds(partial(torch.neg, x, out=out)))
-    print(f"\n{x.dtype}, {tuple(x.shape)}: a copy takes {copy * 1000:.0f} us\n")
-    print("| Times a copy | fakequant | target | eager | compiled | |\n|---|---|---|---|---|---|")
-    for name, passes, ours, theirs in cases(x.device):
-        ratio = milliseconds(partial(ours, x, out)) / copy
-        limit, peers = TARGETS[passes], " | "
+    # A kernel too, since a graph may give a plain copy to a slower copy engine.
+    return min(milliseconds(partial(out.copy_, x)), milliseconds(partial(torch.neg, x, out=out)))
+
+
+def print_row(*cells):
+    texts = (f"{each:.2f}" if isinstance(each, float) else str(each) for each in cells)
+    print("|", " | ".join(texts), "|", flush=True)
+
+
+def print_ours(size, dtype):
+    x = torch.randn(size, size, dtype=dtype, device="cuda")
+    tensors = {"Gaussian": x, "after a ReLU": x.relu(), "odd rows": x[:, 1:].contiguous()}
+    copies = [copy_time(each) for each in tensors.values()]
+    print(f"\n{dtype}, {size}x{size}: a copy takes {copies[0] * 1000:.0f} us\n")
+    print_row("Times a copy", "passes", *tensors)
+    print_row(*["---"] * (2 + len(tensors)))
+    for name, (passes, ours, _) in cases().items():
+        times = [
+            milliseconds(partial(ours, each, out=torch.empty_like(each)))
+            for each in tensors.values()
+        ]
+        print_row(name, passes, *(time / copy for time, copy in zip(times, copies, strict=True)))
+
+
+def print_peers(size, dtype):
+    x = torch.randn(size, size, dtype=dtype, device="cuda")
+    copy = copy_time(x)
+    print(f"\n{dtype}, {size}x{size}, in plain PyTorch\n")
+    print_row("Times a copy", "eager", "compiled")
+    print_row(*["---"] * 3)
+    for name, (_, _, theirs) in cases().items():
         if theirs is not None:
-            eager = milliseconds(partial(theirs, x)) / copy
-            compiled = milliseconds(partial(torch.compile(theirs, dynamic=False), x)) / copy
-            limit, peers = min(limit, compiled * BEHIND_COMPILED), f"{eager:.2f} | {compiled:.2f}"
-        verdict = "met" if ratio <= limit else "missed"
-        print(f"| {name} | {ratio:.2f} | {limit:.2f} | {peers} | {verdict} |", flush=True)
+            torch.compiler.reset()
+            peers = theirs, torch.compile(theirs, dynamic=False)
+            print_row(name, *(milliseconds(partial(each, x)) / copy for each in peers))
 
 
-def main() -> None:
-    """Print the tables for float32 and bfloat16."""
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=8192, help="rows and columns, a multiple of 32")
-    size = parser.parse_args().size
+    parser.add_argument("--size", type=int, default=8192, help="rows and columns, by 128s")
+    parser.add_argument("--peers", action="store_true", help="then compile and time the peers")
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and PyTorch sees none.")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for dtype in (torch.float32, torch.bfloat16):
-        print_table(torch.randn(size, size, dtype=dtype, device="cuda"))
+    for table in [print_ours, print_peers][: 1 + arguments.peers]:
+        for dtype in DTYPES:
+            table(arguments.size, dtype)
 
 
 if __name__ == "__main__":

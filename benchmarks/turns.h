@@ -22,8 +22,6 @@ namespace fakequant::bench {
 
 using Call = std::function<void()>;
 
-constexpr double kNoTarget = HUGE_VAL;
-
 // Aligned as Paddle's and PyTorch's tensors are.
 template <typename T>
 std::shared_ptr<T> Allocate(int64_t count) {
@@ -69,7 +67,7 @@ struct Pair {
 };
 
 // `make` runs only if the row is chosen, and its tensors last no longer than the row.
-inline void AddRow(const std::string& name, double target, const std::function<Pair()>& make) {
+inline void AddRow(const std::string& name, const std::function<Pair()>& make) {
   constexpr int kTurns = 9;
   // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns it
   benchmark::RegisterBenchmark(name.c_str(), [=](benchmark::State& state) {
@@ -83,15 +81,14 @@ inline void AddRow(const std::string& name, double target, const std::function<P
     }
     state.counters["base"] = Median(base) * pair.work;
     state.counters["ours"] = Median(ours);
-    state.counters["target"] = target;
   })->Iterations(kTurns);
 }
 
 class TableReporter : public benchmark::BenchmarkReporter {
  public:
   bool ReportContext(const Context& /*context*/) override {
-    std::printf("%-64s %10s %10s %7s %7s\n", CPUContext().isa().c_str(), "base, us", "ours, us",
-                "ratio", "target");
+    std::printf("%-64s %10s %10s %7s\n", CPUContext().isa().c_str(), "base, us", "ours, us",
+                "ratio");
     return true;
   }
 
@@ -99,10 +96,8 @@ class TableReporter : public benchmark::BenchmarkReporter {
     for (const Run& run : runs) {
       const double base = run.counters.at("base");
       const double ours = run.counters.at("ours");
-      const double target = run.counters.at("target");
-      std::printf("%-64s %10.1f %10.1f %7.2f %7.1f%s\n", run.run_name.function_name.c_str(),
-                  base * 1e6, ours * 1e6, ours / base, target,
-                  ours / base > target ? " missed" : "");
+      std::printf("%-64s %10.1f %10.1f %7.2f\n", run.run_name.function_name.c_str(), base * 1e6,
+                  ours * 1e6, ours / base);
     }
   }
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 // The branches that get a loop of their own, at about twice the speed of the general loop. Each
-// costs compile time for every dtype and instruction set, so each has a row in a benchmark.
+// costs compile time for every dtype and instruction set, so only the usual ones have one.
 
 #include "funcs/math/branches.h"
 

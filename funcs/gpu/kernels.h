@@ -176,7 +176,7 @@ void MapKernel(MapLaunch<ScaleType<T>> parameter) {
   }
   FQ_UNROLL_BY(1)
   while (true) {
-    FinishRound<kFull>(job, panel, round, packs, steps);
+    FinishRound<kFull>(job, panel, Afresh(round), packs, steps);
     if (--round < 0) break;
     StartRound<kFull>(RereadFirst(job), panel, round, packs);
   }

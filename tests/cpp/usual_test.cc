@@ -66,6 +66,25 @@ CONTEXT_TEST(SlowTiesUnderScalesOfEverySize) {
   }
 }
 
+CONTEXT_TEST(LevelsOfEverySizeAreDividedExactly) {
+  constexpr DType kFloat = DType::kFloat32;
+  Values levels;
+  // Sixteen of a size, so that whole packets lie on each side of each limit.
+  for (int i = -149 * 16; i < 100 * 16; ++i) {
+    const double level = i % 5 == 0 ? 0 : std::ldexp(1 + (i * i % 997) / 997.0, i / 16);
+    levels.push_back(reference::Fit(i % 2 == 0 ? level : -level, kFloat));
+  }
+  const Tensor range(device, kFloat, {}, Values{1.25});
+  for (const float max_range : {127.0F, 0.3F, 0x1.8p40F}) {
+    Values expected;
+    for (const double level : levels)
+      expected.push_back(static_cast<float>(level) * 1.25F / max_range);
+    const Tensor in_place(device, kFloat, ShapeOf(levels), levels);
+    device.DequantizeLevels(in_place, range, std::nullopt, {}, max_range, in_place);
+    EXPECT_BITS(in_place.Read(), expected) << max_range;
+  }
+}
+
 // As after a ReLU, with whole groups of zeros, and with stretches too small or large to be tame.
 Values Activations(int64_t count, DType dtype, uint64_t seed) {
   Values x = RandomValues(count, dtype, seed, seed % 2 == 0 ? Mix::kWild : Mix::kFinite);

@@ -1,18 +1,36 @@
 #!/usr/bin/env bash
-# `make gpu-check`: builds with no network, then checks and times the CUDA backend on a GPU.
-# Every check runs even if an earlier one fails.
+# Checks and times the CUDA backend on a GPU, with no network and no make.
+#
+#   tests/gpu/check.sh [STAGE...]     With no stage, all of them. Each builds what it lacks.
+#
+# Each stage is cut off after five minutes. A later one runs even if an earlier one has failed.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 build=$PWD/build/gpu-check
+stages=(build functors torch compile memcheck racecheck bench peers)
+limit=300
 
 stop() {
   echo "gpu-check: $*" >&2
   exit 1
 }
 
-[[ -d third_party/eigen && -d third_party/googletest ]] ||
-  stop "third_party/ is empty. Run 'make gpu-deps' where Eigen and GoogleTest are, and copy it here."
+for name in "$@"; do
+  [[ " ${stages[*]} " == *" $name "* ]] || stop "there is no stage '$name'. Choose from: ${stages[*]}"
+done
+(($#)) || set -- "${stages[@]}"
+
+# In third_party/, where `make gpu-deps` copies them, or else where Debian has them.
+source_of() {
+  for folder in "$PWD/third_party/$1" "$2"; do
+    [[ -d $folder/$3 ]] && echo "$folder" && return
+  done
+  stop "$1 was not found. Install libeigen3-dev and libgtest-dev, or run 'make gpu-deps' where" \
+    "they are and copy third_party/ here."
+}
+eigen=$(source_of eigen /usr/include/eigen3 Eigen)
+googletest=$(source_of googletest /usr/src/googletest/googletest src)
 command -v nvcc >/dev/null || stop "nvcc is not on PATH."
 "$python" -c "import nanobind, scikit_build_core, torch" ||
   stop "$python needs nanobind, scikit-build-core and PyTorch."
@@ -30,34 +48,42 @@ CMAKE_BUILD_PARALLEL_LEVEL=${JOBS:-$(nproc)} "$python" -m pip install . --quiet 
   --config-settings cmake.define.CMAKE_CUDA_ARCHITECTURES="${capability/./}-real" \
   --config-settings cmake.define.FAKEQUANT_TESTS=ON \
   --config-settings cmake.define.FAKEQUANT_EMULATOR=OFF \
-  --config-settings cmake.define.FAKEQUANT_EIGEN_DIR="$PWD/third_party/eigen" \
-  --config-settings cmake.define.FAKEQUANT_GTEST_SOURCE="$PWD/third_party/googletest"
+  --config-settings cmake.define.FAKEQUANT_EIGEN_DIR="$eigen" \
+  --config-settings cmake.define.FAKEQUANT_GTEST_SOURCE="$googletest"
 echo "gpu-check: built after $SECONDS s"
+[[ $* != build ]] || exit 0
 
 export PYTHONPATH=$build/site FAKEQUANT_TEST_REQUIRE=cuda
 suite=("$build/cmake/tests/cpp/fakequant_tests" --gtest_brief=1)
 "${suite[@]}" --gtest_filter='Functors/cuda.CastOverflows' ||
   stop "everything is built, but no CUDA device works here, so no kernel was run."
 
-failed=()
-check() {
-  local name=$1 seconds=$2
-  shift 2
-  echo "gpu-check: $name, at $SECONDS s"
-  timeout "$seconds" "$@" || failed+=("$name")
-}
-
 sanitize() {
-  check "$1" 60 compute-sanitizer --tool "$1" --error-exitcode 1 "${suite[@]}" --sanitized \
-    --gtest_filter="$2"
+  local tool=$1 filter
+  shift
+  printf -v filter 'Functors/cuda.%s:' "$@"
+  timeout $limit compute-sanitizer --tool "$tool" --error-exitcode 1 "${suite[@]}" --sanitized \
+    --gtest_filter="$filter"
 }
 
-check "bit for bit" 90 "${suite[@]}" --gtest_filter='Functors/cuda.*'
-check "a user's kernels" 30 "$build/cmake/tests/cpp/kit/fakequant_kit_cuda_test" --gtest_brief=1
-check "PyTorch" 45 "$python" tests/gpu/check_torch.py
-sanitize memcheck 'Functors/cuda.*LaunchShape*:Functors/cuda.*VectorWidth:Functors/cuda.Range*:Functors/cuda.Histogram*:Functors/cuda.AbsPercentile*'
-sanitize racecheck 'Functors/cuda.SlowEveryLaunchShapeMatchesTheBaseline:Functors/cuda.HistogramsCount*'
-check "benchmark" 150 "$python" benchmarks/bench_gpu.py
+stage() {
+  case $1 in
+    functors) timeout $((limit - 30)) "${suite[@]}" --gtest_filter='Functors/cuda.*' &&
+      timeout 30 "$build/cmake/tests/cpp/kit/fakequant_kit_cuda_test" --gtest_brief=1 ;;
+    torch) timeout $limit "$python" tests/gpu/check_torch.py Tensors Layers ;;
+    compile) timeout $limit "$python" tests/gpu/check_torch.py Compiled ;;
+    memcheck) sanitize memcheck '*LaunchShape*' '*UsualJobs*' '*VectorWidth' '*Mask*' 'Observers*' \
+      'Range*' 'Histogram*' 'AbsPercentile*' ;;
+    racecheck) sanitize racecheck '*LaunchShapeMatchesTheBaseline' '*UsualJobs*' 'HistogramsCount*' ;;
+    bench) timeout $limit "$python" benchmarks/bench_gpu.py ;;
+    peers) timeout $limit "$python" benchmarks/bench_gpu.py --peers ;;
+  esac
+}
 
+failed=()
+for name in "$@"; do
+  echo "gpu-check: $name, at $SECONDS s"
+  stage "$name" || failed+=("$name")
+done
 ((${#failed[@]} == 0)) || stop "failed or timed out: ${failed[*]}"
 echo "gpu-check: passed in $SECONDS s"

@@ -93,7 +93,8 @@ def run(name: str, options: str, *inputs: Any) -> list[Tensor]:
     # The leading inputs that get a gradient, which only the first output can give them.
     names, differentiable, is_identity, has_is_test = _describe(name)
     x, is_eager = inputs[0], in_dygraph_mode()
-    if is_eager and (is_identity or not any(map(needs_grad, inputs[:differentiable]))):
+    is_direct = is_identity or not differentiable
+    if is_eager and (is_direct or not any(map(needs_grad, inputs[:differentiable]))):
         outputs: list[Tensor] = compiled.execute(name, options, *inputs)
         if is_identity and needs_grad(x):
             outputs[0] = passing_gradient(x, outputs[0])

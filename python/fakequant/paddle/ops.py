@@ -252,7 +252,7 @@ def moving_average_abs_max_scale(
 @unified
 def fake_dequantize_max_abs(x: Tensor, scale: Tensor, max_range: float) -> Tensor:
     """Return (x * scale) / max_range."""
-    options = _options(max_range=max_range)
+    options = "max_range=" + _text("max_range", max_range)
     return run("fake_dequantize_max_abs", options, x, scale)[0]
 
 
