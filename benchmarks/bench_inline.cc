@@ -39,10 +39,10 @@ void AddRows(const char* format, int round_type, float range, Round round) {
   const QuantTensorFunctor<float> ours(range, options);
   const std::string name = std::string(format) + ", round_type " + std::to_string(round_type);
   const Arrays a;
-  AddRow("std::transform  " + name, 1.5, [=] {
+  AddRow("std::transform  " + name, [=] {
     return Pair{Transform(a, by_hand), Transform(a, ours)};
   });
-  AddRow("unaryExpr       " + name, 1.5, [=] {
+  AddRow("unaryExpr       " + name, [=] {
     return Pair{UnaryExpr(a, by_hand), UnaryExpr(a, ours)};
   });
 }

@@ -43,6 +43,7 @@ DATA = {"Gaussian": lambda x: x, "ReLU": torch.relu}
 PLAIN = "plain torch, compiled"
 SECONDS = 0.3
 STEP = 0.04
+STOCHASTIC = FPFormat(4, 3, rounding="stochastic")
 
 
 def through_ml_dtypes(dtype):
@@ -172,7 +173,7 @@ ROWS = {
     "nvfp4": (scheme("nvfp4"), both("torchao", nvfp4) | plain(plain_torch.nvfp4)),
     "stochastic e4m3": (
         cast(fq.FloatFormat(4, 3, 8, "none"), rounding="stochastic", seed=1),
-        both("unit_scaling", FPFormat(4, 3, rounding="stochastic").quantise),
+        both("unit_scaling", lambda x: STOCHASTIC.quantise(x.float()).to(x.dtype)),
     ),
 }
 

@@ -45,7 +45,7 @@ def _once(
     if (calls := _CALLS.get(pending)) is None:
         calls = _CALLS[pending] = Calls()
     # On a GPU the observer's kernel takes it, and only a recomputed call waits for that.
-    sample = _core.fingerprint(x) if is_cpu else x.new_empty((), dtype=torch.int64)
+    sample: Any = _core.fingerprint(x) if is_cpu else x.new_empty((), dtype=torch.int64)
     scales = run("evaluate" if is_again else "store", None if is_cpu else sample)
     if is_again:
         found = calls.recall(sample)
@@ -55,7 +55,8 @@ def _once(
         kept = sample if is_cpu else _copies([sample], "cpu")[0]
         calls.note(kept, _copies(scales, "cpu"))
         return scales
-    return calls.note(sample, scales)
+    noted: tuple[Tensor, Tensor] = calls.note(sample, scales)
+    return noted
 
 
 def _copies(tensors: Iterable[Tensor], device: Any) -> Any:
