@@ -8,6 +8,7 @@
 #include "funcs/functors/learned_bodies.h"
 #include "funcs/functors/packing_bodies.h"
 #include "funcs/functors/paddle_functor_bodies.h"
+#include "funcs/functors/requantize_body.h"
 #include "funcs/observer/observer_bodies.h"
 
 #define FAKEQUANT_INSTANTIATE_DTYPE(Context, T)                   \
@@ -34,6 +35,7 @@
 
 #define FAKEQUANT_INSTANTIATE(Context)            \
   template struct internal::FoldFunctor<Context>; \
+  template struct RequantizeFunctor<Context>;     \
   template struct PackFunctor<Context>;           \
   template struct UnpackFunctor<Context>;         \
   FAKEQUANT_INSTANTIATE_DTYPE(Context, float16);  \

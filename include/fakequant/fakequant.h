@@ -5,6 +5,7 @@
 #include "fakequant/error.h"
 #include "fakequant/format.h"
 #include "fakequant/functors.h"
+#include "fakequant/integer_layers.h"
 #include "fakequant/packing.h"
 #include "fakequant/paddle_functors.h"
 #include "fakequant/percentile.h"

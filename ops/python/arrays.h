@@ -31,6 +31,14 @@ using Random = std::tuple<uint64_t, std::optional<Input>, uint64_t, int>;
 // For GPU tensors: the stream, and allocate(bytes), which gives (owner, address).
 using Queue = std::optional<std::tuple<uintptr_t, nb::callable>>;
 
+template <typename T>
+using HostArray = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+template <typename T>
+TensorView<T> ViewOf(const HostArray<T>& array) {
+  return {array.data(), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
+}
+
 inline DType DTypeOf(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   constexpr std::tuple<Code, int, DType> kKnown[] = {

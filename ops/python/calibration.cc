@@ -14,14 +14,6 @@ namespace {
 // In CalibrationMethod's order.
 const std::vector<std::string> kMethods = {"abs_max", "percentile", "mse", "kl"};
 
-template <typename T>
-using HostArray = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-
-template <typename T>
-TensorView<T> ViewOf(const HostArray<T>& array) {
-  return {array.data(), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
-}
-
 Calibration MakeCalibration(const Scheme& scheme, std::string_view method,
                             std::optional<double> percentile) {
   const int index = internal::IndexOfName("method", method, kMethods);

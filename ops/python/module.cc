@@ -172,5 +172,6 @@ NB_MODULE(_core, module) {            // NOLINT(performance-unnecessary-value-pa
   BindSettings(module);
   BindOperators(module);
   BindCalibration(module);
+  BindIntegerLayers(module);
   BindMeasures(module);
 }

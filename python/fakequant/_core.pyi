@@ -178,3 +178,28 @@ def recall(
 ) -> None: ...
 def starting_count(observer: str, /) -> float: ...
 def fold(extremes: _Array, observer: str, state: tuple[_Array, ...], queue: _Queue, /) -> None: ...
+
+# A scale, a zero point, and the lowest and the highest code.
+_Grid: TypeAlias = tuple[float, int, int, int]
+
+def fold_into_layer(
+    factor: _Array,
+    bias: _Array,
+    input_scale: float,
+    codes: _Array,
+    scales: _Array,
+    bias_codes: _Array,
+    /,
+) -> None: ...
+def requantize(
+    sums: _Array,
+    axis: int,
+    bias: _Array,
+    scales: _Array,
+    input_scale: float,
+    grid: _Grid | None,
+    out: _Array,
+    /,
+) -> None: ...
+def add_is_exact(a: _Grid, b: _Grid, sum: _Grid, /) -> bool: ...
+def mean_is_exact(x: _Grid, count: int, mean: _Grid, /) -> bool: ...

@@ -69,6 +69,9 @@ class Device {
   virtual void Dequantize(const Tensor& codes, const Scheme& scheme, const ScaleTensors& scales,
                           const Tensor& out) = 0;
 
+  virtual void Requantize(const Tensor& sums, int axis, const Tensor& bias, const Tensor& scales,
+                          float input_scale, const std::optional<CodeGrid>& grid,
+                          const Tensor& out) = 0;
   virtual void Pack(const Tensor& codes, const Format& format, const Tensor& bytes) = 0;
   virtual void Unpack(const Tensor& bytes, const Format& format, const Tensor& codes) = 0;
 

@@ -66,6 +66,13 @@ class DeviceOn : public Device {
     Call<DequantizeFunctor>(out.dtype(), View{codes}, scheme, Options{scales, {}}, View{out});
   }
 
+  void Requantize(const Tensor& sums, int axis, const Tensor& bias, const Tensor& scales,
+                  float input_scale, const std::optional<CodeGrid>& grid,
+                  const Tensor& out) override {
+    RequantizeFunctor<Context>()(context_, View{sums}, axis, View{bias}, View{scales}, input_scale,
+                                 grid, View{out});
+  }
+
   void Pack(const Tensor& codes, const Format& format, const Tensor& bytes) override {
     PackFunctor<Context>()(context_, View{codes}, format, View{bytes});
   }
