@@ -10,16 +10,19 @@ BUILD := build/dev
 # Targets that use the virtual environment also take its cmake and ninja.
 IN_VENV := PATH="$(BIN):$$PATH"
 CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
+# It asks for an older onnx than the tests have, and works with theirs.
+PADDLE2ONNX := paddle2onnx==2.1.0
 # scikit-build-core reads this.
 export CMAKE_ARGS
 MAKEFLAGS += --no-print-directory
 
 .PHONY: build build-tests demo test test-cpp test-python test-debug test-asan test-tsan test-arm \
-  test-fuzz test-install test-oldest-torch test-huge bench lint lint-python lint-cpp
+  test-fuzz test-install test-oldest-torch test-huge bench bench-engines lint lint-python lint-cpp
 
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/pip" install -r $<
+	$(if $(filter test,$*),"$(BIN)/pip" install --no-deps $(PADDLE2ONNX))
 	touch $@
 
 # $(call install,TESTS,BENCHMARKS) builds what has changed, and installs the package as editable.
@@ -115,6 +118,10 @@ bench: .venv/test.installed
 	$(IN_VENV) python benchmarks/bench_peers.py --chart docs/speed.png
 	set -e; for name in paddle step calls calibration analyze; do \
 	  $(IN_VENV) python benchmarks/bench_$$name.py; done
+
+# It downloads three pretrained models.
+bench-engines: .venv/test.installed .venv/engines.installed build
+	$(IN_VENV) python benchmarks/bench_engines.py $(ENGINES_ARGS)
 
 lint: lint-python lint-cpp
 

@@ -1,19 +1,25 @@
-"""Train a small convolutional network on handwritten digits, in float and fake-quantized."""
+"""Train a small convolutional network on handwritten digits, in float and fake-quantized.
+
+Then run it in Paddle Inference, in float and in int8.
+"""
 
 from __future__ import annotations
 
 import argparse
+import copy
 import statistics
-import sys
 import tempfile
 import time
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import fakequant.paddle as fqp
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import inference, nn
 from paddle.quantization import QAT, QuantConfig
 from paddle.quantization.factory import QuanterFactory
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
@@ -92,32 +98,50 @@ def accuracy(model: nn.Layer, data: Digits) -> float:
         return 100 * float(np.mean(model(data.images).argmax(1).numpy() == data.labels.numpy()))
 
 
-def export(model: nn.Layer, data: Digits, path: Path) -> bool:
-    """Convert, save and reload the model, and return whether it still predicts the same digits."""
-    converted = fqp.convert(model)
-    paddle.jit.save(converted, str(path), [paddle.static.InputSpec([None, 1, 8, 8])])
-    reloaded = paddle.jit.load(str(path))
-    reloaded.eval()
-    with paddle.no_grad():
-        trained = model(data.images).numpy()
-        same_bits = converted(data.images).numpy().tobytes() == trained.tobytes()
-        logits = reloaded(data.images).numpy()
-    print(f"\nThe converted int8 model gives {'the same' if same_bits else 'OTHER'} bits.")
+def predictor(graph: Path) -> Callable[[np.ndarray], np.ndarray]:
+    """Paddle Inference on one thread. It runs a .pdmodel in int8."""
+    config = inference.Config(str(graph), str(graph.with_suffix(".pdiparams")))
+    config.disable_glog_info()
+    config.enable_onednn()
+    if graph.suffix == ".pdmodel":
+        config.enable_onednn_int8()
+    engine = inference.create_predictor(config)
+
+    def run(images: np.ndarray) -> np.ndarray:
+        engine.get_input_handle(engine.get_input_names()[0]).copy_from_cpu(images)
+        engine.run()
+        return engine.get_output_handle(engine.get_output_names()[0]).copy_to_cpu()
+
+    return run
+
+
+def deploy(model: nn.Layer, training: Digits, test: Digits, folder: Path) -> None:
+    """Saves a float model and its int8 form, and runs both in the engine."""
+    spec = [paddle.static.InputSpec([None, 1, 8, 8])]
+    paddle.jit.save(copy.deepcopy(model), str(folder / "digits"), spec)
+    fqp.prepare(model, target="paddle", example=training.images[:2])
+    fqp.calibrate(model, [training.images], progress=False)
+    fqp.export(model, folder / "digits_int8", spec)
+
+    graphs = {"float": folder / "digits.json", "int8": folder / "digits_int8.pdmodel"}
+    engines = {name: predictor(graph) for name, graph in graphs.items()}
+    images, labels = test.images.numpy(), test.labels.numpy()
+    print(f"\nSaved to {folder}.")
     print(
-        f"Saved to {path} and reloaded: accuracy {accuracy(reloaded, data):.2f}% "
-        f"(trained: {accuracy(model, data):.2f}%), "
-        f"largest change of a logit {np.abs(logits - trained).max():.2g}."
+        f"{'In Paddle Inference':<24}{'accuracy':>10}{'KB':>8}{f'ms for {len(images)} images':>20}"
     )
-    return same_bits and np.array_equal(logits.argmax(1), trained.argmax(1))
+    for name, run in engines.items():
+        right = np.mean(run(images).argmax(1) == labels)
+        size = graphs[name].with_suffix(".pdiparams").stat().st_size
+        seconds = min(timeit.repeat(partial(run, images), number=1, repeat=50))
+        print(f"{name:<24}{right:>10.2%}{size / 1000:>8.0f}{1000 * seconds:>20.2f}")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--seeds", type=int, default=3, help="how many runs to average")
-    parser.add_argument(
-        "--save", type=Path, help="a folder for the int8 model (default: a new one)"
-    )
+    parser.add_argument("--save", type=Path, help="a folder for the models (default: a new one)")
     arguments = parser.parse_args()
     if arguments.epochs < 1 or arguments.seeds < 1:
         parser.error("--epochs and --seeds must be at least 1")
@@ -141,8 +165,8 @@ def main() -> int:
     for name in QUANTERS:
         print(f"{name:<24}{statistics.mean(scores[name]):>9.2f}%{1000 * min(seconds[name]):>18.2f}")
     folder = arguments.save or Path(tempfile.mkdtemp(prefix="fakequant-"))
-    return 0 if export(models["int8"], test, folder / "digits_int8") else 1
+    deploy(models["float"], training, test, folder)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -22,18 +22,32 @@ CALIBRATED = [
 @pytest.fixture
 def run(monkeypatch, capsys):
     def table(script, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         rows = [line.replace("%", "").split() for line in capsys.readouterr().out.splitlines()]
-        rows = [row for row in rows if row and row[0] in ROWS + CALIBRATED]
+        rows = [row for row in rows if row and row[0] in [*ROWS, *CALIBRATED, "int7", "int3"]]
         return {name: [float(each) for each in figures] for name, *figures in rows}
 
     return table
 
 
+needs_fashion_mnist = pytest.mark.skipif(
+    not Path(FASHION_MNIST).is_dir() and "FASHION_MNIST" not in os.environ,
+    reason="install dataset-fashion-mnist, or name its folder in FASHION_MNIST",
+)
+
+
+@needs_fashion_mnist
+def test_depthwise(run):
+    table = run("depthwise.py", FASHION_MNIST, "--limit", 1280)
+    assert list(table) == ["float", "int7", "int4", "int3"]
+    assert abs(table["int7"][0] - table["float"][0]) < 4
+    assert table["int3"][1] > max(table["int3"][0], 30)
+
+
+@needs_fashion_mnist
 def test_fashion_mnist(run):
-    if not Path(FASHION_MNIST).is_dir() and "FASHION_MNIST" not in os.environ:
-        pytest.skip("install dataset-fashion-mnist, or name its folder in FASHION_MNIST")
     table = run("fashion_mnist.py", FASHION_MNIST, "--limit", 640, "--seeds", 1)
     assert list(table) == ROWS + CALIBRATED
     # Chance is 10.
@@ -58,7 +72,7 @@ def test_language_model(run, tmp_path):
     assert all(1 < after < before < math.inf for before, after in table.values())
 
 
-@pytest.mark.parametrize("script", ["fashion_mnist.py", "language_model.py"])
+@pytest.mark.parametrize("script", ["depthwise.py", "fashion_mnist.py", "language_model.py"])
 def test_missing_data_is_named(script, run, tmp_path, capsys):
     with pytest.raises(SystemExit):
         run(script, tmp_path / "absent")

@@ -18,6 +18,7 @@ ORDER = [
     "_calibrator",
     "_io",
     "_layers",
+    "_graph",
     "_model",
     "_algorithms",
     "_export",

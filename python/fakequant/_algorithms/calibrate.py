@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from .._calibrator import Calibrator
+from .._graph.biases import BiasCorrection, set_shifts
+from .._graph.runtime import graphs_in
 from .._io.files import PathLike
 from .._layers.quantizer import Quantizer
 from .._layers.ranges import Ranges, all_or_nothing, clear, naming, start_from
@@ -108,6 +110,7 @@ class Calibration:
             )
         self._evidence: dict[str, _Evidence] = {}
         self._is_repeating = False
+        self._biases = {each: BiasCorrection(each) for each in graphs_in(named_layers).values()}
 
     def goes_on(self, gather: Callable[[Any], list[Any]], has_batch: bool) -> bool:
         self._is_repeating = not has_batch
@@ -210,7 +213,9 @@ class Calibration:
             )
 
     def _collect(self, feed: Callable[[], None]) -> dict[str, _Evidence]:
-        with self._listening():
+        with self._listening(), ExitStack() as stack:
+            for correction in self._biases.values():
+                stack.enter_context(correction.listening())
             feed()
         for name, evidence in self._evidence.items():
             evidence.largest = np.array(to_array(name, self._targets[name].pending), np.float32)
@@ -239,6 +244,8 @@ class Calibration:
                     quantizer._hold(quantizer._holds(clips))
                     if quantizer._observer != "dynamic":
                         start_from(quantizer, ranges)
+            for graph, shifts in [(g, each.shifts(gather)) for g, each in self._biases.items()]:
+                set_shifts(graph, shifts)
 
 
 class Calibrating(Generic[_Layer]):
@@ -262,7 +269,8 @@ class Calibrating(Generic[_Layer]):
         """Sets the model's ranges from data, and returns the model. Training goes on from them.
 
         It holds those of a method that clips, unless they are learned. The model runs in float, in
-        evaluation mode. Frozen ranges stay. After an error or Ctrl-C the model is unchanged.
+        evaluation mode. Frozen ranges stay. With a target it also corrects biases for the mean
+        error of the rounded weights. After an error or Ctrl-C the model is unchanged.
 
         Args:
             batches: Each is a tensor, a NumPy array, a dict of keyword arguments, or a tuple or

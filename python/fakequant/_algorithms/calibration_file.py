@@ -1,11 +1,11 @@
 """Saves and loads a model's ranges. docs/training.md gives the file's layout."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from .._graph.biases import SHIFTS, check_shifts, set_shifts
+from .._graph.runtime import graphs_in
 from .._io.files import PathLike, load_tensors, save_tensors
 from .._layers.checkpoint import for_each_group
 from .._layers.quantizer import Quantizer
@@ -17,19 +17,20 @@ from .._layers.ranges import (
     ranges_of,
     start_from,
 )
+from .._model.patterns import Named
 from .._model.sites import distinct, with_state
 from .._scheme import as_scheme
-from .._tensors.arrays import Array
+from .._tensors.arrays import Array, to_array
 
-# Version 2 adds `held`.
-_KIND, _VERSION = "calibration", 2
+# Version 2 adds `held`, and version 3 a graph's `bias_shifts`.
+_KIND, _VERSION = "calibration", 3
 
 
 def _key(layer: str, part: str) -> str:
     return f"{layer}.{part}" if layer else part
 
 
-def save(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
+def save(named_layers: Named, path: PathLike) -> None:
     tensors, schemes, has_data, version = {}, {}, False, 1
     for name, quantizer in with_state(named_layers).items():
         state = quantizer._read_state()
@@ -46,6 +47,8 @@ def save(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
         raise ValueError(
             "nothing to save: every quantizer is dynamic or has seen no data; call calibrate first"
         )
+    for name, graph in graphs_in(named_layers).items():
+        tensors[_key(name, SHIFTS)], version = to_array(SHIFTS, graph.bias_shifts), 3
     metadata = {"schemes": json.dumps(schemes), "layers": "all"}
     save_tensors(path, _KIND, version, tensors, metadata)
 
@@ -106,7 +109,7 @@ def _load_layer(name: str, quantizer: Quantizer, scheme: str, tensors: dict[str,
         clear(quantizer)
 
 
-def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
+def load(named_layers: Named, path: PathLike) -> None:
     tensors, metadata = load_tensors(path, _KIND, _VERSION)
     schemes = _schemes(path, metadata)
     # A dynamic weight has state only while it holds a calibrated range.
@@ -132,5 +135,12 @@ def load(named_layers: Iterable[tuple[str, Any]], path: PathLike) -> None:
         for name, quantizer in quantizers.items():
             with naming(f"load {path} into", name):
                 _load_layer(name, quantizer, schemes[name], tensors)
+        shifts = {}
+        for name, graph in graphs_in(named_layers).items():
+            with naming(f"load {path} into", name or "the model"):
+                shifts[graph] = _take(tensors, _key(name, SHIFTS), np.float32, 1).copy()
+                check_shifts(graph, shifts[graph])
         if tensors:
             raise ValueError(f"{path} is damaged: {min(tensors)!r} belongs to no layer")
+        for graph, values in shifts.items():
+            set_shifts(graph, values)

@@ -9,6 +9,7 @@ import numpy as np
 from .._io import packed as _packed
 from .._io.files import PathLike
 from .._layers import checkpoint, pins
+from .._layers.codes import has_seen_data
 from .._layers.quantizer import PINNED
 from .._layers.ranges import naming, ranges_of
 from .._model.patterns import join
@@ -16,7 +17,7 @@ from .._model.prepare import Models
 from .._model.readers import weights_read
 from .._model.summary import calls
 from .._tensors.arrays import check_readable, to_array
-from .deployed import DeployedModel, DeployedSite, exporting, has_seen_data
+from .deployed import DeployedModel, DeployedSite, exporting
 from .packed_weight import Weight, rounding_of, weight_name
 from .storage import Contents, Slot, Storage
 from .unpack import Loading

@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import _checks
 from .._io.packed import as_shape
+from .._layers.codes import Codes, codes_of
 from .._layers.quantizer import Quantizer
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, to_array
 from .._tensors.functional import Quantized
-from .deployed import Codes, codes_of
 from .storage import Slot
 from .unrounding import candidates, extremes_of, same_codes
 

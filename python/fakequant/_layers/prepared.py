@@ -11,6 +11,8 @@ from .._tensors.adapters import Tensor
 # The sublayer that holds the `quantizer` of a module's output. Calling it changes nothing, since a
 # parent may call every sublayer.
 OUTPUT_SLOT = "quantized_output"
+# The same for the quantizers of a model that has a target.
+GRAPH_SLOT = "quantized_graph"
 
 # Does a layer's work in place of its `forward`, given the layer with rounded weights.
 Run = Callable[..., Any]

@@ -1,10 +1,12 @@
-"""Keeps the quantizer of a Sequential's output from being one of its items."""
+"""Keeps the quantizers of a Sequential's output or graph from being among its items."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from .prepared import OUTPUT_SLOT, Derived
+from .prepared import GRAPH_SLOT, OUTPUT_SLOT, Derived
+
+_OURS = OUTPUT_SLOT, GRAPH_SLOT
 
 
 class SameItems(Derived):
@@ -14,7 +16,7 @@ class SameItems(Derived):
         raise NotImplementedError
 
     def _items(self) -> list[tuple[str, Any]]:
-        return [(name, each) for name, each in self._sublayers().items() if name != OUTPUT_SLOT]
+        return [(name, each) for name, each in self._sublayers().items() if name not in _OURS]
 
     def _slice(self, items: list[tuple[str, Any]]) -> Any:
         return self._plain(OrderedDict(items))
@@ -33,11 +35,11 @@ class SameItems(Derived):
 
     def _edit(self, method: str, *args: Any) -> Any:
         """For the methods that count the sublayers themselves."""
-        output = self._sublayers().pop(OUTPUT_SLOT)
+        ours = {name: self._sublayers().pop(name) for name in _OURS if name in self._sublayers()}
         try:
             return getattr(self._plain, method)(self, *args)
         finally:
-            self._sublayers()[OUTPUT_SLOT] = output
+            self._sublayers().update(ours)
 
     def __setitem__(self, index: Any, module: Any) -> None:
         self._edit("__setitem__", index, module)

@@ -13,7 +13,7 @@ from .framework import Framework
 Forward = Callable[[Any, Any], object]
 
 
-def _evaluate(framework: Framework, model: Any, work: Callable[[], None]) -> None:
+def evaluate(framework: Framework, model: Any, work: Callable[[], None]) -> None:
     """Calls `work` in evaluation mode, eager and without gradients, and restores the modes."""
     had_gradients = framework.is_grad_enabled()
     modes = [(layer, layer.training) for _, layer in framework.named_layers(model)]
@@ -122,7 +122,7 @@ def run_batches(
 
     with tqdm(desc=title, total=_length(batches), unit="batch", disable=hidden) as bar:
         try:
-            _evaluate(framework, model, work)
+            evaluate(framework, model, work)
         finally:
             if framework.shard_groups(model):
                 framework.onload(framework.named_layers(model))

@@ -1,10 +1,15 @@
 """What a model has prepared, as JSON that prepares another of its kind in the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from .._graph.biases import SHIFTS, check_shifts, set_shifts
+from .._graph.plan import GraphPlan
+from .._graph.runtime import graphs_in
+from .._graph.targets import TARGETS
 from .._layers import checkpoint
-from .._layers.prepared import OUTPUT_SLOT, Prepared
+from .._layers.prepared import GRAPH_SLOT, OUTPUT_SLOT, Prepared
 from .._layers.settings import Settings
 from .._layers.sharing import Peer
 from .._layers.site import Site
@@ -15,8 +20,10 @@ from .patterns import Named
 from .preparation import Preparation, output_owners, settings_of
 from .prepare import Models
 from .sites import table
+from .targeting import Targeting, sole_graph
 
-VERSION = 1
+# Version 2 adds a target's graph. A description that has none is of version 1.
+VERSION = 2
 # From the names of layers to those that a file has for them. It leaves out those that have none.
 Names = Mapping[str, str]
 
@@ -28,7 +35,9 @@ def _quantizers(named: Named, names: Names) -> list[tuple[str, Any]]:
         (names[row.path], row.quantizer)
         for row in table(named)
         if row.path in names and row.name != row.path
-        if row.name.rpartition(".")[0] in prepared or row.name.endswith("output")
+        if row.name.rpartition(".")[0] in prepared
+        or row.name.endswith("output")
+        or GRAPH_SLOT in row.path
     ]
 
 
@@ -50,8 +59,12 @@ def describe(named: Named, names: Names) -> dict[str, Any]:
     quantizers = _quantizers(named, names)
     paths = {id(each): path for path, each in reversed(quantizers)}
     groups = {id(each._peers[0].quantizer): each._peers for _, each in quantizers if each._peers}
-    return {
-        "version": VERSION,
+    whole = {}
+    if graph := sole_graph(named):
+        own = [settings.setdefault(each._settings, len(settings)) for each in graph._quantizers()]
+        whole = {"graph": {"target": graph._target.name, "plan": graph._plan, "settings": own}}
+    return whole | {
+        "version": VERSION if whole else 1,
         "settings": [vars(each) | {"scheme": str(each.scheme)} for each in settings],
         "layers": layers,
         # For each quantizer of a group, the site's name and whether the others read its weight.
@@ -94,8 +107,16 @@ class _Again(Preparation):
         self._cover_readers(self._names.keys() - covered)
 
 
-def _read(description: Mapping[str, Any]) -> dict[str, dict[str, Settings]]:
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"the description of the prepared layers is damaged: {error!r}") from None
+
+
+def _read(description: Mapping[str, Any]) -> tuple[list[Settings], dict[str, dict[str, Settings]]]:
+    with _reading():
         if description["version"] > VERSION:
             raise ValueError("the model was saved by a newer fakequant")
         settings = [
@@ -103,16 +124,34 @@ def _read(description: Mapping[str, Any]) -> dict[str, dict[str, Settings]]:
             for each in description["settings"]
         ]
         layers = description["layers"].items()
-        return {name: {key: settings[at] for key, at in own.items()} for name, own in layers}
-    except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"the description of the prepared layers is damaged: {error!r}") from None
+        return settings, {
+            name: {key: settings[at] for key, at in own.items()} for name, own in layers
+        }
+
+
+def _targeting(models: Models[Any], named: Named, description: Mapping[str, Any]) -> Targeting:
+    (settings, layers), graph = _read(description), description["graph"]
+    with _reading():
+        target, plan = TARGETS[graph["target"]], GraphPlan.read(graph["plan"])
+        own = [settings[at] for at in graph["settings"]]
+    for name in sorted(plan.turns.keys() - dict(named).keys()):
+        raise ValueError(f"a model that has a target loads only as its own class, which has {name}")
+    preparation = Targeting(models.framework, models.rules, named, _Stored({}), target)
+    for name, sites in layers.items():
+        if sites:
+            preparation.add_integer_layer(name, sites["weight"], sites.get("gradient"))
+    preparation.set_graph(plan, own)
+    return preparation
 
 
 def prepare_as(
     models: Models[Any], model: Any, names: Names, description: Mapping[str, Any]
 ) -> None:
     """A layer that the model lacks is passed over, as that of another head would be."""
-    named, stored = models.named_layers(model), _read(description)
+    named, stored = models.named_layers(model), _read(description)[1]
+    if "graph" in description:
+        models._attach(model, named, _targeting(models, named, description))
+        return
     layers = {name: stored[names[name]] for name, _ in named if names.get(name) in stored}
     if not layers:
         raise ValueError(f"the model has none of the layers that were prepared: {[*stored][:3]}")
@@ -157,5 +196,8 @@ def load_state(named: Named, names: Names, state: Mapping[str, Array]) -> None:
             new.append((quantizer, checkpoint.migrated(quantizer, entries)))
         except ValueError as error:
             raise ValueError(f"cannot load the quantizer {path}: {error}") from None
+    for graph in graphs_in(named).values():
+        check_shifts(graph, state.get(SHIFTS))
+        set_shifts(graph, state[SHIFTS])
     for quantizer, each in new:
         checkpoint.restore(quantizer, each)

@@ -10,9 +10,10 @@ from .patterns import Named
 
 
 class Framework(Protocol):
-    # Its FakeQuantize, and its PerExpert.
+    # Its FakeQuantize, its PerExpert and its Graph.
     quantizer_type: Any
     experts_type: Any
+    graph_type: Any
     # The linear layers that version 1 of checkpoints had in float.
     late_classes: tuple[type, ...]
 

@@ -19,7 +19,7 @@ from .readers import may_read
 from .rules import Coverage, Refusal, Rules
 
 
-def _prepared_already(name: str) -> ValueError:
+def prepared_already(name: str) -> ValueError:
     return ValueError(f"{name or 'the model'} is prepared already; call unprepare first")
 
 
@@ -53,6 +53,8 @@ class Preparation:
         self.built: dict[int, tuple[str, Any, dict[str, Any]]] = {}
         self.outputs: list[tuple[Any, Any]] = []
         self.groups: list[list[Peer]] = []
+        # The arguments of a Graph's `_attach`, which end in its quantizers.
+        self.graph: tuple[Any, ...] = ()
 
     def coverage(self, layer: Any) -> Coverage:
         found = self.found.get(id(layer))
@@ -161,7 +163,7 @@ class Preparation:
         if id(layer) in self._old:
             for site, settings in chosen:
                 if settings_of(getattr(layer, Anchor(site.role, site.name).slot, None)) != settings:
-                    raise _prepared_already(name)
+                    raise prepared_already(name)
         elif own := {s.name: self._builder.build(name, s, each) for s, each in chosen if each}:
             self.built[id(layer)] = name, layer, own
             try:
@@ -203,7 +205,7 @@ class Preparation:
                 site = self._output_site(layer)
                 self.outputs.append((layer, self._builder.build(name, site, settings)))
             elif settings_of(getattr(layer, OUTPUT_SLOT).quantizer) != settings:
-                raise _prepared_already(name)
+                raise prepared_already(name)
 
     def _output_site(self, layer: Any) -> Site:
         if self._framework.stock_class(layer):
@@ -234,7 +236,7 @@ class Preparation:
         if self.built or self.outputs:
             return
         for name in [*self._old.values(), *(name for name, _ in output_owners(self._named))]:
-            raise _prepared_already(name)
+            raise prepared_already(name)
         raise ValueError(
             "nothing to quantize: prepare needs a scheme, and a layer that has a rule, such as a "
             f"linear or convolution layer, and is not excluded{self._cause()}"
@@ -246,4 +248,5 @@ class Preparation:
 
     def quantizers(self) -> list[Any]:
         new = [each for _, _, own in self.built.values() for each in own.values()]
+        new += self.graph[-1] if self.graph else []
         return _flat([*new, *(each for _, each in self.outputs)])

@@ -6,17 +6,21 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from .. import _checks
-from .._layers.prepared import Derived, Prepared, prepared_class
+from .._graph.runtime import graphs_in
+from .._graph.targets import target_named
+from .._layers.prepared import GRAPH_SLOT, Derived, Prepared, prepared_class
 from .._layers.site import Site
 from .._layers.watch import alive
 from .._scheme import SchemeLike
+from .examples import without_data
 from .framework import Framework
 from .options import Options, included
 from .patterns import Named
-from .preparation import Preparation, output_owners
+from .preparation import Preparation, output_owners, prepared_already
 from .rules import Rules, checked
 from .sites import distinct, table
 from .summary import Summary, summarize
+from .targeting import Targeting
 
 _Model = TypeVar("_Model")
 _Layer = TypeVar("_Layer")
@@ -61,6 +65,8 @@ class Models(Generic[_Layer]):
         # ids, and what follows once `prepare` or `unprepare` is done.
         self.checks: list[Callable[[Named, set[int]], None]] = []
         self.followers: list[Callable[[Named], None]] = []
+        # By a target's container: what refuses a model and its example if no file can hold them.
+        self.rehearsals: dict[str, Callable[[Any, Any], None]] = {}
 
     def named_layers(self, model: object) -> Named:
         if not isinstance(model, self._layer_type):
@@ -118,6 +124,8 @@ class Models(Generic[_Layer]):
         outputs: str | Iterable[str] | Mapping[str, SchemeLike] = (),
         include: str | Iterable[str] | Mapping[str, SchemeLike] = (),
         share: Iterable[Iterable[str]] = (),
+        target: str | None = None,
+        example: Any = None,
     ) -> _Model:
         """Quantizes each weight that multiplies activations, in place, and returns the model.
 
@@ -133,7 +141,12 @@ class Models(Generic[_Layer]):
         activations, or by the one that a dict gives. Each group of patterns in `share`, such as
         ("*.q_proj", "*.k_proj", "*.v_proj"), has one range for its matches under each parent.
 
-        The same call again prepares the layers that are new. After an error the model is unchanged.
+        With a `target`, "onnxruntime", "onnxruntime-vnni" or "paddle", it rounds the tensors that
+        this engine keeps in integers, by default in its usual schemes. It finds them by running
+        `example`: an input, a tuple of the model's arguments, or a dict of its keywords.
+
+        Without one, the same call again prepares the layers that are new. After an error the model
+        is unchanged.
         """
         named = self.named_layers(model)
         extras, asked = included(include)
@@ -147,19 +160,52 @@ class Models(Generic[_Layer]):
             "window_size": window_size,
             "estimator": estimator,
         }
+        for name in graphs_in(named):
+            raise prepared_already(name)
+        overrides = {} if overrides is None else overrides
+        if target is not None:
+            if outputs or include or share:
+                raise ValueError(
+                    "a target decides what is rounded: drop outputs, include and share"
+                )
+            self._prepare_for(target, example, model, options | extras, overrides, exclude)
+            return model
+        if example is not None:
+            raise ValueError("example is for finding a target's graph, so it needs target=")
         with _without_collection():
             preparation = Preparation(self.framework, self.rules, named, Options(options | extras))
-            preparation.add_layers({} if overrides is None else overrides, exclude)
+            preparation.add_layers(overrides, exclude)
             preparation.add_outputs(outputs)
             preparation.check(sorted(asked))
             preparation.add_groups(share)
             self._attach(model, named, preparation)
         return model
 
+    def _prepare_for(
+        self, name: str, example: Any, model: Any, values: dict[str, Any], *patterns: Any
+    ) -> None:
+        framework, model = self.framework, self.framework.unwrapped(model)
+        target = target_named(name, framework.graph_type._primitives.containers)
+        if example is None:
+            raise ValueError("a target needs example=, a batch by which to find the model's graph")
+        named = self.named_layers(model)
+        values |= {k: getattr(target, k) for k in ("weight", "activation") if values[k] is None}
+        preparation = Targeting(framework, self.rules, named, Options(values), target)
+        preparation.add_layers(*patterns)
+        preparation.check(())
+        preparation.add_graph(example)
+        if rehearse := self.rehearsals.get(target.container):
+            rehearse(model, example)
+        self._attach(model, named, preparation)
+        vars(getattr(model, GRAPH_SLOT))["_example"] = without_data(example)
+
     def _attach(self, model: Any, named: Named, preparation: Preparation) -> None:
         """Whatever may fail comes before the first change."""
         framework = self.framework
         outputs = {id(layer): layer for layer, _ in preparation.outputs}
+        # A Sequential must not take the graph for an item.
+        if preparation.graph and framework.output_mixins(model) != (Derived,):
+            outputs[id(model)] = model
         classes = []
         for key, layer in (outputs | {k: each[1] for k, each in preparation.built.items()}).items():
             kind = framework.own_class(layer)
@@ -188,6 +234,8 @@ class Models(Generic[_Layer]):
                 peer.quantizer._peers = tuple(group)
         for layer, quantizer in preparation.outputs:
             framework.attach_output(layer, quantizer)
+        if preparation.graph:
+            framework.graph_type()._attach(*preparation.graph)
         for _, layer, own in preparation.built.values():
             for anchor in preparation.coverage(layer).anchors:
                 if anchor.name in own:
@@ -220,7 +268,15 @@ class Models(Generic[_Layer]):
         for row in rows:
             if any(id(peer.quantizer) not in leaving for peer in row.quantizer._peers):
                 raise ValueError(f"{row.name} shares its range; unprepare the layers together")
+        graphs = graphs_in(named).values()
+        for name, layer in named:
+            if (hook := vars(layer).get("_in_graph")) and hook.graph not in graphs:
+                raise ValueError(
+                    f"{name or 'it'} is part of a model that has a target; unprepare that"
+                )
         framework.before_change(named, [])
+        for graph in graphs:
+            graph._detach()
         for layer in {id(layer): layer for _, layer in output_owners(named)}.values():
             framework.detach_output(layer)
         for _, layer in derived.values():

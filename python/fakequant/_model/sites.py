@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._layers.experts import PerExpert
-from .._layers.prepared import OUTPUT_SLOT, Prepared
+from .._layers.prepared import GRAPH_SLOT, OUTPUT_SLOT, Prepared
 from .._layers.quantizer import Quantizer
 from .._tensors.adapters import Tensor
 from .patterns import Named, join
@@ -44,6 +44,8 @@ def tensor_name(path: str, layers: dict[str, Any]) -> str:
         for anchor in layers[parent]._anchors:
             if anchor.slot == slot:
                 return join(parent, anchor.name)
+    if parent.rpartition(".")[2] == GRAPH_SLOT:
+        return join(parent.rpartition(".")[0], slot.replace("/", "."))
     for slot, role in _ROLES.items():
         if f".{path}".endswith(f".{slot}"):
             return path.removesuffix(slot) + role

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from .._graph.runtime import graphs_in
 from .._io.text import printable
 from .._layers.experts import PerExpert
 from .._layers.quantizer import Quantizer
 from . import attention
 from .framework import Framework
-from .patterns import Named, join, lineage
+from .patterns import Named, inside, join, lineage
 from .readers import read_in_float
 from .rules import REPLACED, Coverage, Rules
 from .sites import table, tensor_name
+from .targeting import obstacle
 
 # The parameters that weight_norm, spectral_norm and pruning compute a weight from.
 _WEIGHT_PARTS = ("weight", "weight_g", "weight_v", "weight_orig")
+_NOT_IN_GRAPH = "excluded, or not called for the example"
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,20 @@ class Summary:
     """How many values the model's parameters hold, biases too. A tied one counts once."""
     rounded: int
     """How many of them are rounded wherever they are used."""
+    islands: dict[str, str] = field(default_factory=dict)
+    """With a target: from each operator that the engine runs in float to the reason."""
 
     @property
     def rounded_share(self) -> float:
         return self.rounded / max(self.parameters, 1)
 
     def __str__(self) -> str:
-        width = max((len(printable(name)) for name in [*self.quantized, *self.left]), default=0)
+        names = [*self.quantized, *self.left, *self.islands]
+        width = max((len(printable(name)) for name in names), default=0)
         first = "Quantized" if self.confirmed else "Prepared (run it once, uncompiled, to confirm)"
         lines = []
-        for title, rows in (first, self.quantized), ("Left in float", self.left):
+        parts = [(first, self.quantized), ("Left in float", self.left)]
+        for title, rows in parts + [("Float islands", self.islands)] * bool(self.islands):
             lines.append(f"{title}: {len(rows)}")
             lines += [f"  {printable(name):{width}}  {text}" for name, text in rows.items()]
         lines.append(f"Rounded: {self.rounded_share:.1%} of {self.parameters:,} parameters")
@@ -144,6 +151,13 @@ def _quantized(
 def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
     found, layers = rules.survey(framework, named), dict(named)
     quantized, idle, confirmed = _quantized(framework, named, found)
+    islands, folded = dict[str, str](), set[int]()
+    for at, graph in graphs_in(named).items():
+        islands |= {join(at, name): why for name, why in graph._plan.islands.items()}
+        folded |= {id(graph._layer(each.norm)) for each in graph._plan.calls if each.norm}
+        for _, layer in inside(named, [at]):
+            if isinstance(own := found.get(id(layer)), Coverage) and "_in_graph" not in vars(layer):
+                found[id(layer)] = obstacle(framework, graph._target, layer, own) or _NOT_IN_GRAPH
     # The parameters of quantizers are no weights.
     internal = {n for n, each in named if isinstance(each, Quantizer) or framework.rounding(each)}
     holders: dict[int, list[str]] = {}
@@ -168,6 +182,7 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
             is_alias = is_alias and not isinstance(found.get(id(layers.get(owner))), Coverage)
             if weight in quantized and (reader := readers.get(id(layers.get(owner)))):
                 left[name], is_rounded = f"{reader} also reads it, in float", False
+            is_alias |= id(layers.get(owner)) in folded
             if weight in quantized or is_alias or (_is_bias(key) and not is_matrix[parameter]):
                 continue
             layer = layers.get(owner, layers[name.rpartition(".")[0]])
@@ -177,4 +192,4 @@ def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
     left |= attention.missed(named) | attention.passed_over(named, rules.resembles_attention)
     if any(name.rpartition(".")[2] == "input" for name in quantized):
         left |= _inputs_left(named, found)
-    return Summary(quantized, left, confirmed, sum(sizes.values()), rounded)
+    return Summary(quantized, left, confirmed, sum(sizes.values()), rounded, islands)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import gc
 import inspect
+import json
 import math
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import paddle
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from paddle import Tensor, _C_ops, _legacy_C_ops
 from paddle.base import core
 from paddle.base.dygraph.base import in_to_static_mode
-from paddle.base.framework import EagerParamBase
+from paddle.base.framework import EagerParamBase, _dygraph_guard
 from paddle.base.framework import in_dygraph_mode as in_dygraph_mode
 from paddle.base.framework import in_pir_mode as in_pir_mode
+from paddle.base.layer_helper import LayerHelper
 from paddle.base.proto import framework_pb2
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
@@ -31,6 +35,7 @@ from paddle.jit.marker import unified as unified
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
+from paddle.pir_utils import DygraphOldIrGuard
 from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
 
 # Whether to_static or jit.save is tracing, as opposed to a user who builds a program.
@@ -69,12 +74,12 @@ def with_inner_hook(tensor: Any, hook: Callable[[Any], Any]) -> Any:
     # The handle from `register_hook` takes longer than a small kernel.
     tensor._register_grad_hook(hook)
     # The tensor moves on to a new node of the graph. AMP leaves operators in place alone.
-    return _C_ops.reshape_(tensor, tensor.shape)
+    return _C_ops.reshape_(tensor, tensor.shape)  # type: ignore[attr-defined]
 
 
 def is_capturing() -> bool:
     """Whether a CUDA graph is being captured."""
-    return bool(core.is_cuda_graph_capturing())  # type: ignore[attr-defined]
+    return bool(core.is_cuda_graph_capturing())
 
 
 def filled(value: float, dtype: Any, like: Any) -> Any:
@@ -212,11 +217,52 @@ def quantize_linear(x: Tensor, scale: Tensor, *limits: int) -> Any:
     return y
 
 
-def stored_parameters(graph: str) -> set[str]:
-    """Of a saved graph: those that its file of weights must hold."""
+@contextmanager
+def old_ir() -> Iterator[None]:
+    """Within it, `jit.save` writes a .pdmodel."""
+    with DygraphOldIrGuard():
+        yield
+
+
+def eagerly() -> Any:
+    """Within it, tensors have values though a graph is being built."""
+    return _dygraph_guard(core.Tracer())
+
+
+def old_operator(name: str, inputs: dict[str, Any], output: str, **attributes: Any) -> Any:
+    """One of the old IR, whose result is float32 in the shape of its input X."""
+    helper = LayerHelper(name)
+    y = helper.create_variable_for_type_inference("float32")
+    helper.append_op(type=name, inputs=inputs, outputs={output: y}, attrs=attributes)
+    y.desc.set_shape(inputs["X"].shape)
+    return y
+
+
+def stored_parameters(graph: Path) -> set[str] | None:
+    """Of a saved graph: those that its file of weights must hold. None if it is cut short."""
+    try:
+        if graph.suffix == ".pdmodel":
+            old = vars(framework_pb2)["ProgramDesc"].FromString(graph.read_bytes())
+            names = {each.name for block in old.blocks for each in block.vars if each.persistable}
+            # Its last field.
+            return names - {"feed", "fetch"} if old.HasField("op_version_map") else None
+        json.loads(graph.read_bytes())
+    except (ValueError, DecodeError):
+        return None
     program = paddle.static.Program()
-    core.deserialize_pir_program(graph, program)
+    core.deserialize_pir_program(str(graph), program)
     return {each.name for each in program.global_block().all_parameters() if each.persistable}
+
+
+def narrow_attributes(graph: Path, operators: tuple[str, ...]) -> None:
+    """In a saved graph, makes their float64 attributes float32."""
+
+    def narrowed(item: dict[str, Any]) -> dict[str, Any]:
+        for each in item.get("A", ()) if str(item.get("#")).partition(".")[2] in operators else ():
+            each["AT"]["#"] = each["AT"]["#"].replace("a_f64", "a_f32")
+        return item
+
+    graph.write_text(json.dumps(json.loads(graph.read_bytes(), object_hook=narrowed)))
 
 
 def described_size(description: bytes) -> int:
@@ -360,11 +406,11 @@ def additive_mask(mask: Tensor, dtype: Any) -> Tensor:
     return paddle.nn.layer.transformer._convert_attention_mask(mask, dtype)
 
 
-def remove_post_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
+def remove_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
     """A handle would not follow the layer into a copy or a pickle."""
-    hooks = layer._forward_post_hooks
-    for key in [key for key, each in hooks.items() if each in functions]:
-        del hooks[key]
+    for hooks in layer._forward_pre_hooks, layer._forward_post_hooks:
+        for key in [key for key, each in hooks.items() if each in functions]:
+            del hooks[key]
 
 
 def remove_running_hook(layer: Any, function: Callable[..., Any]) -> None:
@@ -378,9 +424,18 @@ def remove_running_hook(layer: Any, function: Callable[..., Any]) -> None:
 STATISTICS = "_mean", "_variance"
 
 
+def statistics(norm: Any) -> tuple[Any, Any, float]:
+    """A batch norm's mean, variance and epsilon."""
+    return norm._mean, norm._variance, norm._epsilon
+
+
 def convolution(layer: Any) -> tuple[str, int, int, int]:
     """Its data format, input and output channels, and groups."""
     return layer._data_format, layer._in_channels, layer._out_channels, layer._groups
+
+
+def pads_with_zeros(convolution: Any) -> bool:
+    return bool(convolution._padding_mode == "zeros")
 
 
 def is_loaded_program(layer: Any) -> bool:

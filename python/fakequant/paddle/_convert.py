@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +14,14 @@ from paddle.nn.quant.format import ConvertibleQuantedLayer
 from paddle.quantization import BaseObserver
 
 from .._formats import IntFormat
+from .._layers.codes import codes_of
 from .._layers.quantizer import _as_matrix, _from_matrix
+from .._layers.settings import stock_bit_length
 from .._model.patterns import join
 from .._model.readers import weights_read
 from .._model.sites import Row, table
 from .._scheme import Scheme, as_scheme
-from .._tensors.functional import quantize
+from .._tensors.functional import dequantize, quantize
 from ._compat import own_parameters, own_sublayers
 from ._copied import all_layers
 from ._deployable import NoDataError
@@ -41,6 +44,7 @@ _Model = TypeVar("_Model", bound=nn.Layer)
 # What Paddle calls the formats that its operators compute.
 _FORMATS: dict[Any, str] = {bits: f"int{bits}" for bits in range(2, 17)}
 _FORMATS |= {(4, 3): "float8_e4m3fn", (5, 2): "float8_e5m2"}
+_NO_FLOAT64 = "Paddle's operators round no float64 weight: cast the model to float32"
 # A layer, one of its attributes, and the new value.
 _Change = tuple[nn.Layer, str, nn.Layer | Tensor]
 
@@ -63,6 +67,27 @@ def _stored_weight(row: Row) -> Tensor | None:
     return row.weight() if is_stored else None
 
 
+def _by_scales(quantizer: PaddleQuantizer, weight: Tensor) -> tuple[Rounding, Tensor]:
+    """With the levels, for integers that Paddle's operators do not round to, as in blocks."""
+    if weight.dtype == paddle.float64:
+        raise ValueError(_NO_FLOAT64)
+    codes = codes_of(quantizer, weight)
+    q, levels = codes.quantized, codes.quantized.codes
+    if q.zero_point is not None:
+        wide = replace(q, scale=np.ones_like(q.scale), dtype=np.dtype(np.float32))
+        levels = dequantize(wide)
+    size = max(-int(levels.min(initial=0)) - 1, int(levels.max(initial=0)))
+    levels = codes.shaped(levels).astype(np.min_scalar_type(-size - 1))
+    scales = paddle.to_tensor(q.scale if q.range is None else q.range)
+    return Rounding(q.scheme, scales, codes.transposed_groups), paddle.to_tensor(levels)
+
+
+def _needs_scales(quantizer: PaddleQuantizer) -> bool:
+    scheme = quantizer._settings.scheme
+    is_stock = stock_bit_length(scheme) or quantizer._rounds_as_qat()
+    return isinstance(scheme.format, IntFormat) and not (is_stock or scheme._has_two_levels)
+
+
 def _our_rounding(parent: nn.Layer, quantizer: PaddleQuantizer, weight: Tensor | None) -> Rounding:
     quantizer.bit_length()  # Refuses other schemes.
     if isinstance(quantizer, RangeLayer):
@@ -75,7 +100,7 @@ def _our_rounding(parent: nn.Layer, quantizer: PaddleQuantizer, weight: Tensor |
     return Rounding(scheme, quantizer._final_range(weight), plan.transposed_groups)
 
 
-def _foreign_rounding(observer: Any) -> Rounding:
+def _foreign_rounding(observer: Any, weight: Tensor | None) -> Rounding:
     """Asks another library's observer what Paddle's converter would."""
     name = type(observer).__name__
     try:
@@ -88,23 +113,27 @@ def _foreign_rounding(observer: Any) -> Rounding:
     range, zero_points = paddle.to_tensor(scales, "float32"), observer.zero_points()
     bit_length, axis = observer.bit_length(), observer.quant_axis()
     axis = None if axis is None or axis < 0 else axis
+    block = None
+    if weight is not None and range.ndim == weight.ndim == 2 and range.shape[1] == weight.shape[1]:
+        axis, block = 0, getattr(observer, "group_size", weight.shape[0] // range.shape[0])
     if (
         bit_length not in _FORMATS
-        or range.ndim > 1
+        or (range.ndim > 1 and block is None)
         or (axis is None and range.size != 1)
         or (zero_points is not None and paddle.to_tensor(zero_points).astype("bool").any())
     ):
         raise ValueError(
             f"its {name} cannot be converted. Paddle's operators compute 2 to 16 bits and float8, "
-            "symmetric and per tensor or per channel. Use such a fakequant.paddle.Observer."
+            "symmetric, and in groups only for a matrix. Use such a fakequant.paddle.Observer."
         )
-    return Rounding(Scheme(_FORMATS[bit_length], axis=axis, arithmetic="paddle"), range.flatten())
+    scheme = Scheme(_FORMATS[bit_length], axis=axis, block=block, arithmetic="paddle")
+    return Rounding(scheme, range if block else range.flatten())
 
 
 def _levels(weight: Tensor, rounding: Rounding) -> Tensor:
     """In the smallest dtype that has them all."""
     if weight.dtype == paddle.float64:
-        raise ValueError("Paddle's operators round no float64 weight: cast the model to float32")
+        raise ValueError(_NO_FLOAT64)
     groups, format = rounding.transposed_groups, rounding.scheme.format
     values = weight.detach().astype("float32")
     is_nan = values.isnan()
@@ -127,11 +156,15 @@ def _changes(
     """
     child, held = own_sublayers(parent)[name], weight_name(parent, name)
     weight = None if held is None else getattr(parent, held)
+    ready = None
     if row is None:
-        rounding = _foreign_rounding(child)
+        rounding = _foreign_rounding(child, weight)
     elif child.enabled and (isinstance(child, RangeLayer) or child._plan.role != "gradient"):
         weight = weight if held else _stored_weight(row)
-        rounding = _our_rounding(parent, child, weight)
+        if weight is not None and _needs_scales(child):
+            rounding, ready = _by_scales(child, weight)
+        else:
+            rounding = _our_rounding(parent, child, weight)
     else:
         return [(parent, name, nn.Identity())]
     if weight is None:
@@ -140,7 +173,7 @@ def _changes(
     key = id(weight), rounding.scheme, rounding.transposed_groups, ranges
     if key not in made:
         # A new parameter, since another layer may share the old one. That must keep its id.
-        made[key] = frozen_parameter(_levels(weight, rounding)), weight
+        made[key] = frozen_parameter(_levels(weight, rounding) if ready is None else ready), weight
     levels = made[key][0]
     if held and not is_read:
         return [(parent, name, Dequantize(rounding, weight, held)), (parent, held, levels)]
@@ -164,6 +197,8 @@ def replace_quantizers(model: nn.Layer, *, will_trace: bool) -> None:
     that it ever is.
     """
     named, changes = list(model.named_sublayers(include_self=True)), []
+    if any("_in_graph" in vars(layer) for _, layer in named):
+        raise ValueError("the model has a target, whose files fakequant.paddle.export writes")
     rows, made = {row.path: row for row in table(all_layers(model))}, dict[Any, Any]()
     # A trace leaves out the float weights that it does not read.
     read = set() if will_trace else weights_read(all_layers(model))

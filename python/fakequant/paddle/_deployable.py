@@ -12,8 +12,8 @@ import paddle
 from paddle import Tensor
 from paddle.quantization import BaseQuanter
 
-from .._export.deployed import has_seen_data
 from .._formats import IntFormat
+from .._layers.codes import has_seen_data
 from .._layers.quantizer import Quantizer
 from .._layers.settings import stock_bit_length
 from .._layers.sharing import largest_state

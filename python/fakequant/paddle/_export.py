@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import errno
 import inspect
-import json
 import os
 import re
 import struct
+import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,17 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn.quant.format import LinearQuanterDequanter
-from paddle.quantization import BaseQuanter
+from paddle.quantization import BaseObserver, BaseQuanter
 from paddle.static import InputSpec
 
 from .. import _checks
+from .._graph.tracing import tensors_in
 from .._io.files import PathLike, as_path, atomic_path
-from ._compat import described_size, forget_failed_traces, stored_parameters
+from .._model.examples import arguments
+from .._model.patterns import Named
+from .._model.targeting import sole_graph
+from . import _engines
+from ._compat import described_size, forget_failed_traces, not_to_static, old_ir, stored_parameters
 from ._convert import check_eager, replace_quantizers, weight_name
 from ._layers import PaddleQuantizer
 from ._prepare import MODELS, PADDLE
@@ -39,12 +45,32 @@ _HEADER = struct.Struct("=IQIi")
 class _Entry(nn.Layer):
     """Calls the model as a user would. jit.save passes over some hooks, and refuses *args."""
 
-    def __init__(self, model: nn.Layer) -> None:
+    def __init__(self, model: nn.Layer, kept: list[int] | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._kept = model, kept
+        self.eval()
 
     def forward(self, inputs: list[Any]) -> Any:
-        return self.model(*inputs)
+        return _chosen(self.model(*inputs), self._kept)
+
+
+@not_to_static
+def _chosen(outputs: Any, kept: list[int] | None) -> Any:
+    if kept is None:
+        return outputs
+    tensors = list(tensors_in(outputs))
+    if max(kept) >= len(tensors):
+        raise ValueError(f"output_spec has {max(kept)}, but the model has {len(tensors)} outputs")
+    return [tensors[each] for each in kept]
+
+
+def _positions(output_spec: Any) -> list[int] | None:
+    if output_spec is None:
+        return None
+    if not isinstance(output_spec, list | tuple) or not output_spec:
+        expected = "None, or a list of positions among the model's outputs"
+        raise _checks.wrong_type("output_spec", expected, output_spec)
+    return [_checks.integer("each item of output_spec", each, 0, 2**31) for each in output_spec]
 
 
 def _as_spec(value: Any) -> Any:
@@ -56,7 +82,7 @@ def _as_spec(value: Any) -> Any:
 def _named_specs(model: nn.Layer, input_spec: Sequence[Any]) -> list[Any]:
     """Gives each input a name of its own, since a graph takes two of one name for the same."""
     parameters = inspect.signature(PADDLE.inner_forward(model)).parameters.values()
-    arguments = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     taken: set[str] = set()
 
     def named(value: Any, name: str) -> Any:
@@ -74,8 +100,7 @@ def _named_specs(model: nn.Layer, input_spec: Sequence[Any]) -> list[Any]:
         return spec
 
     return [
-        named(each, arguments[n] if n < len(arguments) else "input")
-        for n, each in enumerate(input_spec)
+        named(each, names[n] if n < len(names) else "input") for n, each in enumerate(input_spec)
     ]
 
 
@@ -100,29 +125,24 @@ def _tensor_ends(weights: Path) -> Iterator[int]:
 
 def _is_whole(graph: Path, weights: Path) -> bool:
     """Paddle's writers report no error, and its reader misses a last tensor that is cut short."""
-    try:
-        json.loads(graph.read_bytes())
-    except ValueError:
+    if (stored := stored_parameters(graph)) is None:
         return False
-    if not (stored := stored_parameters(str(graph))):
-        return True
-    ends = list(_tensor_ends(weights))
-    return len(ends) == len(stored) and ends[-1] == weights.stat().st_size
+    ends = list(_tensor_ends(weights)) if stored else []
+    return not stored or (len(ends) == len(stored) and ends[-1] == weights.stat().st_size)
 
 
-def _save(model: nn.Layer, prefix: str, specs: list[Any]) -> None:
+def _save(entry: _Entry, specs: list[Any], graph: Path) -> None:
     forget_failed_traces()
     try:
-        paddle.jit.save(_Entry(model).eval(), prefix, [specs])
+        paddle.jit.save(entry, str(graph.with_suffix("")), [specs])
     except ValueError:
-        for layer in model.sublayers():
+        for layer in entry.sublayers():
             if isinstance(layer, Unconverted) and layer.reached:
                 raise ValueError(layer.refusal) from None
         raise
     finally:
         forget_failed_traces()
-    graph = Path(prefix + _GRAPH)
-    if not _is_whole(graph, Path(prefix + _WEIGHTS)):
+    if not _is_whole(graph, graph.with_suffix(_WEIGHTS)):
         raise OSError(errno.EIO, "Paddle wrote only a part of the model. Is the disk full?")
     if _OUR_OPERATOR.search(graph.read_bytes()):
         raise ValueError(
@@ -131,39 +151,84 @@ def _save(model: nn.Layer, prefix: str, specs: list[Any]) -> None:
         )
 
 
-def export(model: nn.Layer, path: PathLike, input_spec: Sequence[Any]) -> None:
-    """Saves what `convert` makes of the model, as `path`.json and `path`.pdiparams.
+def _rehearse(model: nn.Layer, example: Any) -> None:
+    """Paddle has dropped many of its functions from the old IR, `matmul` among them."""
+    args, kwargs = arguments(PADDLE, model, example)
+    call = inspect.signature(PADDLE.inner_forward(model)).bind(*args, **kwargs)
+    if kwargs:
+        call.apply_defaults()
+    copied = copy.deepcopy(model)
+    try:
+        with tempfile.TemporaryDirectory() as folder, old_ir():
+            _save(_Entry(copied, None), _named_specs(copied, call.args), Path(folder, "m.pdmodel"))
+    except OSError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().splitlines()[-1].strip()
+        raise ValueError(
+            "the target 'paddle' needs Paddle's old IR, which cannot trace this model, as shown "
+            f"above. The target 'onnxruntime' does not need it. {cause}"
+        ) from error
 
-    `paddle.jit.load(path)` and `paddle.inference` then run it without fakequant. Weights of up to 8
-    bits take a byte each. `input_spec` lists an `InputSpec` or an example for each input. Both
-    files are replaced or neither, and the model never changes.
 
-    Raises:
-        ValueError: As for `convert`, for a layer that evaluation reaches.
-        OSError: A file cannot be written whole.
-    """
-    check_eager()
-    named = MODELS.stored_layers(model)
+MODELS.rehearsals["pdmodel"] = _rehearse
+
+
+def _check_quantizers(named: Named) -> None:
     for name, layer in named:
         if isinstance(layer, LinearQuanterDequanter):
             raise ValueError(
                 f"{name} comes from Paddle's converter, and is wrong once saved. Give "
                 "fakequant.paddle.export the model as it was before that."
             )
-    kinds = PaddleQuantizer, Dequantize, QuantizeDequantize
+    kinds = PaddleQuantizer, BaseObserver, Dequantize, QuantizeDequantize
     if not any(isinstance(layer, kinds) for _, layer in named):
         raise ValueError("model holds no quantizer; call prepare first")
+
+
+def export(
+    model: nn.Layer,
+    path: PathLike,
+    input_spec: Sequence[Any],
+    *,
+    output_spec: Sequence[int] | None = None,
+) -> None:
+    """Saves the model so that it runs without fakequant. It never changes.
+
+    A model for ONNX Runtime needs a `path` that ends in .onnx. One for the target "paddle" becomes
+    `path`.pdmodel and `path`.pdiparams. Any other is saved as `convert` makes it, in `path`.json
+    and `path`.pdiparams. All files are replaced or none.
+
+    `input_spec` lists an `InputSpec` or an example for each input, and `output_spec` the positions
+    of the output tensors to keep.
+
+    Raises:
+        ValueError: As for `convert`, for a layer that evaluation reaches.
+        OSError: A file cannot be written whole.
+    """
+    check_eager()
+    _check_quantizers(named := MODELS.stored_layers(model))
     if not isinstance(input_spec, list | tuple):
         raise _checks.wrong_type("input_spec", "a list of InputSpec or tensors", input_spec)
-    prefix = as_path(path)
+    prefix, kept, graph = as_path(path), _positions(output_spec), sole_graph(named)
     if os.fspath(path).endswith("/") or not prefix.name:
         raise ValueError(f"path must end in the files' name, as in 'folder/model', got {path!r}")
-    converted = copy.deepcopy(PADDLE.unwrapped(model))
-    specs = _named_specs(converted, input_spec)
-    if isinstance(converted, PaddleQuantizer):
-        converted = nn.Sequential(converted)
-    replace_quantizers(converted, will_trace=True)
-    _round_foreign_weights(converted)
+    suffix = f".{graph._target.container}" if graph else _GRAPH
+    if (prefix.suffix.lower() == ".onnx") != (suffix == ".onnx"):
+        raise ValueError(
+            "a path ends in .onnx if, and only if, prepare was given the target 'onnxruntime', "
+            f"got {path!r} for {f'the target {graph._target.name!r}' if graph else 'no target'}"
+        )
+    copied = copy.deepcopy(PADDLE.unwrapped(model))
+    specs = _named_specs(copied, input_spec)
+    if graph:
+        write = partial(_engines.write, copied, partial(_save, _Entry(copied, kept), specs))
+    else:
+        copied = nn.Sequential(copied) if isinstance(copied, PaddleQuantizer) else copied
+        replace_quantizers(copied, will_trace=True)
+        _round_foreign_weights(copied)
+        write = partial(_save, _Entry(copied, kept), specs)
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(str(prefix).removesuffix(_GRAPH) + _GRAPH) as graph:
-        _save(converted, str(graph).removesuffix(_GRAPH), specs)
+    whole = prefix if suffix == ".onnx" else str(prefix).removesuffix(suffix) + suffix
+    with atomic_path(whole) as draft:
+        write(draft)

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.layers.mpu.mp_layers import ColumnParallelLinear, RowParallelLinear
 from paddle.distributed.fleet.meta_parallel.sharding_parallel import ShardingParallel
-from paddle.incubate.nn import FusedLinear
 from paddle.nn.quant import quant_layers
 from paddle.nn.quant.format import ConvertibleQuantedLayer, LinearQuanterDequanter
 from paddle.quantization import BaseObserver, BaseQuanter
@@ -26,14 +24,13 @@ from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
 from . import _compat, _fleet
+from ._graph import LINEAR, PRIMITIVES, TRANSPOSED, QuantizedGraph
 from ._graphs import outdate_layers
 from ._layers import FakeQuantize
 from ._stock import Dequantize, QuantizeDequantize
 
-_TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
-_LINEAR = (nn.Linear, paddle.compat.nn.Linear, FusedLinear, ColumnParallelLinear, RowParallelLinear)
 _REPLICATED = (paddle.DataParallel, ShardingParallel)
-STOCK = (*_LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
+STOCK = (*LINEAR, nn.Conv1D, nn.Conv2D, nn.Conv3D, *TRANSPOSED)
 _PADDLES_QUANTERS = (
     BaseQuanter,
     LinearQuanterDequanter,
@@ -83,8 +80,8 @@ def _note_first_run(model: nn.Layer, inputs: Any, output: Any) -> Any:
 
 
 class _Paddle:
-    quantizer_type, experts_type = FakeQuantize, Experts
-    late_classes: tuple[type, ...] = _LINEAR[1:]
+    quantizer_type, experts_type, graph_type = FakeQuantize, Experts, QuantizedGraph
+    late_classes: tuple[type, ...] = LINEAR[1:]
 
     def named_layers(self, model: nn.Layer) -> Named:
         return list(model.named_sublayers(include_self=True, remove_duplicate=False))
@@ -100,15 +97,7 @@ class _Paddle:
         return next((each for each in STOCK if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
-        if isinstance(layer, _LINEAR):
-            out_first = isinstance(layer, paddle.compat.nn.Linear) or (
-                isinstance(layer, FusedLinear) and bool(layer.transpose_weight)
-            )
-            inputs, outputs = layer.weight.shape[:: -1 if out_first else 1]
-            return Geometry(-1, inputs, outputs, out_first)
-        layout, inputs, outputs, groups = _compat.convolution(layer)
-        axis = -1 if layout.endswith("C") else 1
-        return Geometry(axis, inputs, outputs, not isinstance(layer, _TRANSPOSED), groups)
+        return PRIMITIVES.geometry(layer)
 
     def obstacle(self, layer: Any) -> str | None:
         if getattr(layer, "skip_quant", False) is True:
@@ -202,14 +191,14 @@ class _Paddle:
 
     def detach_output(self, layer: nn.Layer) -> None:
         delattr(layer, OUTPUT_SLOT)
-        _compat.remove_post_hooks(layer, quantize_output)
+        _compat.remove_hooks(layer, quantize_output)
 
     def close_shortcuts(self, named: Named) -> None:
         """Paddle's layers have none."""
 
     def open_shortcuts(self, named: Named) -> None:
         for _, layer in named:
-            _compat.remove_post_hooks(layer, _note_first_run, _fleet.after_call)
+            _compat.remove_hooks(layer, _note_first_run, _fleet.after_call)
 
     def unwrapped(self, model: Any) -> Any:
         return _compat.inside_parallel(model) if isinstance(model, _REPLICATED) else model

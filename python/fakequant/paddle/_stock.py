@@ -31,9 +31,9 @@ _NARROW_MAX = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}
 class Rounding:
     """A quantizer's final settings."""
 
-    # One that Paddle's operators compute.
+    # One that Paddle's operators compute or, for a weight, any of integers.
     scheme: Scheme
-    # Absent if it is found anew for each input.
+    # Absent if it is found anew for each input. Without Paddle's arithmetic it is the scale.
     range: Tensor | None
     # Set if the axis is one of a weight's matrix view, as in a Plan.
     transposed_groups: int | None = None
@@ -45,6 +45,8 @@ class _StockLayer(ExactState):
     range: Tensor | None
     largest_level: Tensor
     _transposed_groups: int | None = None
+    # For each axis that has blocks, their length.
+    _blocks: tuple[tuple[Any, int], ...] = ()
 
     def __init__(self, rounding: Rounding) -> None:
         super().__init__()
@@ -55,17 +57,32 @@ class _StockLayer(ExactState):
         else:
             self.register_buffer("range", rounding.range)
         # A tensor, because Paddle turns division by a number into a product with its reciprocal.
-        largest = rounding.scheme._native.format.max
+        scheme = rounding.scheme
+        largest = scheme._native.format.max if scheme.arithmetic == "paddle" else 1
+        if isinstance(scheme.block, tuple):
+            self._blocks = (-2, scheme.block[0]), (-1, scheme.block[1])
+        elif scheme.block is not None:
+            self._blocks = ((-1 if self._axis is None else self._axis, scheme.block),)
         self.register_buffer("largest_level", paddle.full([1], largest, "float32"))
 
     def _spread(self, range: Tensor, x: Tensor) -> Tensor:
         """The ranges, in a shape that broadcasts against x."""
         if self._transposed_groups is not None:
             matrix = _as_matrix(paddle.ones(x.shape, "float32"), self._transposed_groups)
-            matrix = matrix * _along(range, self._axis, 2)
+            matrix = matrix * self._over(range, matrix)
             spread: Tensor = _from_matrix(matrix, x.shape, self._transposed_groups)
             return spread
-        return _along(range, self._axis, x.ndim)
+        return self._over(range, x)
+
+    @not_to_static
+    def _over(self, range: Tensor, x: Tensor) -> Tensor:
+        if not self._blocks:
+            return _along(range, self._axis, x.ndim)
+        for axis, block in self._blocks:
+            at, length = axis % x.ndim, x.shape[axis]
+            repeats = length if block == -1 else min(block, length)
+            range = paddle.slice(range.repeat_interleave(repeats, at), [at], [0], [length])
+        return range
 
     def _values(self, levels: Tensor, range: Tensor) -> Tensor:
         # Not dequantize_linear, which in a static graph runs the kernel of quantize_linear.

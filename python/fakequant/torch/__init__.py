@@ -7,7 +7,7 @@ from .._layers.site import Site
 
 # The adapter is imported now so that torch.compile finds fakequant's operators.
 from . import _adapter, _attention, _attention_multihead, _rules, _transformers, _transformers_rules  # noqa: F401
-from ._export import export_onnx
+from ._export import export, export_onnx
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
 from ._packed import UNPREPARING as _UNPREPARING
@@ -38,6 +38,7 @@ __all__ = [
     "analyze",
     "calibrate",
     "enable_quantization",
+    "export",
     "export_onnx",
     "freeze_observers",
     "load_calibration",

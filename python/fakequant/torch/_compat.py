@@ -273,6 +273,16 @@ def remove_hooks(layer: Any, *functions: Callable[..., Any]) -> None:
             hooks.pop(key, None)
 
 
+def bounds_of(node: Any) -> tuple[Any, Any] | None:
+    """Of an operator in the graph of gradients that clamps. A scaled add has the pair of Nones."""
+    name = node.name()
+    if name == "HardtanhBackward0":
+        return node._saved_min_val, node._saved_max_val
+    if name in ("ClampBackward1", "ClampMinBackward0"):
+        return node._saved_min, getattr(node, "_saved_max", None)
+    return (None, None) if name == "AddBackward0" and node._saved_alpha != 1 else None
+
+
 def remove_load_hook(layer: Any, function: Callable[..., Any]) -> None:
     hooks = layer._load_state_dict_pre_hooks
     for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is function]:

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from .. import _checks
 from .._io.files import PathLike
+from .._model.examples import arguments
+from .._model.targeting import sole_graph
+from ._prepare import MODELS, TORCH
 
 
 def _names(names: Sequence[str] | None) -> Sequence[str] | None:
@@ -39,8 +42,27 @@ def export_onnx(
         raise _checks.wrong_type("args", "a tensor, or a tuple of the model's arguments", args)
     if find_spec("onnxscript") is None:
         raise ImportError("export_onnx needs onnxscript: pip install 'fakequant[onnx]'")
-    from ._onnx import export
+    from ._onnx import export as write
 
     inputs = (args,) if isinstance(args, Tensor) else tuple(args)
     names = {"input_names": _names(input_names), "output_names": _names(output_names)}
-    export(model, (inputs, dict(kwargs or {})), path, dynamic_shapes, **names)
+    write(model, (inputs, dict(kwargs or {})), path, dynamic_shapes, **names)
+
+
+def export(model: nn.Module, path: PathLike, example: Any = None, **options: Any) -> None:
+    """Writes the file that the model's target runs in integers.
+
+    `example` is as for `prepare`, and by default has the shapes of the one that it was given. The
+    options are `dynamic_shapes`, `input_names` and `output_names`, as for `export_onnx`.
+
+    Raises:
+        ValueError: The model has no target, or a quantizer is turned off or has seen no data. No
+            file is then written. The model never changes.
+    """
+    inner = TORCH.unwrapped(model)
+    if (graph := sole_graph(MODELS.named_layers(inner))) is None:
+        raise ValueError("the model has no target: give prepare one, or call export_onnx")
+    if (example := graph._example if example is None else example) is None:
+        raise ValueError("a model from from_pretrained needs example=")
+    args, kwargs = arguments(TORCH, inner, example)
+    export_onnx(inner, args, path, kwargs=kwargs, **options)

@@ -17,15 +17,20 @@ from torch import Tensor, nn
 from torch.onnx import ONNXProgram
 
 from .._export import onnx_nodes
-from .._export.deployed import DeployedModel, DeployedSite, codes_of
+from .._export.deployed import DeployedModel, DeployedSite
+from .._export.onnx_graph import write_integers
 from .._export.unrounding import same_codes
+from .._graph.marks import Marking
 from .._io.files import PathLike, atomic_path
 from .._layers import pins
+from .._layers.codes import codes_of
 from .._layers.quantizer import Quantizer
 from .._model.sites import find_quantizers
+from .._model.targeting import sole_graph
 from .._tensors.functional import Quantized
 from .._tensors.scales import Scales
 from . import _compat, _onnx_layers
+from ._graph import PRIMITIVES
 from ._memory import check_memory
 from ._prepare import MODELS, TORCH
 from ._scratch import scratch
@@ -170,7 +175,8 @@ def _close_axes(program: ONNXProgram) -> None:
 def _trace(
     model: nn.Module, example: _Example, dynamic_shapes: Any, names: dict[str, Any]
 ) -> ONNXProgram:
-    sites = _sites(model)
+    graph = sole_graph(MODELS.named_layers(model))
+    sites, deployed = ([], graph._deployed()) if graph else (_sites(model), None)
     # An eager call shows each quantizer its tensor, and raises a refusal unwrapped.
     with _evaluating(model, sites, _Site.meet), torch.no_grad():
         _onnx_layers.refuse_projections(model)
@@ -178,6 +184,8 @@ def _trace(
         model(*args, **kwargs)
     with _evaluating(model, sites, _Site.placeholder):
         inside = _onnx_layers.adapt(model)
+        if graph:
+            vars(graph)["_writer"] = Marking(PRIMITIVES)
         args, kwargs = _apart(example)
         if dynamic_shapes is None:
             dynamic_shapes = _dynamic_batch(model, (args, kwargs))
@@ -207,7 +215,10 @@ def _trace(
                 "FakeQuantize layer"
             ) from error
         assert program is not None
-        _expand(program.model, sites)
+        if deployed is None:
+            _expand(program.model, sites)
+    if deployed is not None:
+        write_integers(program.model, deployed)
     _close_axes(program)
     return program
 

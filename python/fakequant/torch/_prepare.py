@@ -21,6 +21,7 @@ from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
 from . import _compat, _fsdp, _offload
+from ._graph import PRIMITIVES, QuantizedGraph
 from ._layers import FakeQuantize
 
 STOCK = (
@@ -78,7 +79,7 @@ def _complete_version_1(model: nn.Module, state: dict[str, Any], prefix: str, *_
 
 
 class _Torch:
-    quantizer_type, experts_type = FakeQuantize, Experts
+    quantizer_type, experts_type, graph_type = FakeQuantize, Experts, QuantizedGraph
     late_classes: tuple[type, ...] = ()
 
     def named_layers(self, model: nn.Module) -> Named:
@@ -97,21 +98,7 @@ class _Torch:
         return next((each for each in classes if isinstance(layer, each)), None)
 
     def geometry(self, layer: Any) -> Geometry:
-        if _compat.is_lazy(layer):
-            raise ValueError("a lazy layer must run once first")
-        if isinstance(layer, nn.Linear):
-            return Geometry(-1, layer.in_features, layer.out_features, out_first=True)
-        if not isinstance(layer, STOCK):
-            return Geometry(-1, layer.weight.shape[0], layer.nf, out_first=False)
-        convolution: Any = layer
-        return Geometry(
-            # From the end, since the batch's axis may be absent.
-            -1 - len(convolution.kernel_size),
-            convolution.in_channels,
-            convolution.out_channels,
-            out_first=not convolution.transposed,
-            groups=convolution.groups,
-        )
+        return PRIMITIVES.geometry(layer)
 
     def obstacle(self, layer: nn.Module) -> str | None:
         _fsdp.check_not_split(layer)

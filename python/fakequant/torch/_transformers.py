@@ -38,7 +38,9 @@ METHOD = "fakequant"
 GUARD = "transformers_weights", "this model is fake-quantized: import fakequant.torch to load it"
 # An entry of an adapter's weights and of its config, whose name other loaders show as unexpected.
 _ENTRY = "fake-quantized: import fakequant.torch and load with PeftModel"
-QUANTIZER_ENTRY = re.compile(r"(_quantizer(\.\d+)?|quantized_output\.quantizer)\.\w+$")
+QUANTIZER_ENTRY = re.compile(
+    r"(_quantizer(\.\d+)?|quantized_output\.quantizer|quantized_graph.*)\.\w+$"
+)
 _REGISTRY = "transformers.quantizers.auto"
 _WRAPPERS = re.compile(r"\.(base_layer|_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
 # Parts of the names that a model without the adapter lacks.

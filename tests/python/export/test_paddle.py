@@ -140,10 +140,61 @@ class CallsAFunction(nn.Sequential):
         return fq.fake_quantize(self[0](x), "mxfp4")
 
 
+@pytest.mark.parametrize("with_quanters", [False, True])
+@pytest.mark.parametrize(
+    "scheme", ["int4:block=32", "uint4:block=24", "q4_0", "int8:block=(16,100)", "uint8:axis=out"]
+)
+def test_integer_weights_in_blocks_and_with_zero_points(scheme, with_quanters, tmp_path):
+    model = linear(scheme, with_quanters)
+    model.eval()
+    expected = array(model(paddle.eye(64)))
+    fqp.export(model, tmp_path / "m", SPEC)
+    assert np.array_equal(array(paddle.jit.load(str(tmp_path / "m"))(paddle.eye(64))), expected)
+    assert (tmp_path / "m.pdiparams").stat().st_size < 0.53 * FLOAT_BYTES
+
+
+def test_a_convolution_in_blocks():
+    model, x = fqp.prepare(nn.Conv2D(4, 6, 3), "int4:block=16"), tensor(varied((2, 4, 5, 5)))
+    assert_same(fqp.convert(model)(x), model(x))
+
+
+def test_paddles_observer_of_groups_gives_what_its_own_converter_gives(tmp_path):
+    config = paddle.quantization.QuantConfig(None, None)
+    observers = paddle.quantization.observers
+    weights = observers.GroupWiseWeightObserver(4, group_size=128)
+    config.add_type_config(nn.Linear, observers.AbsmaxObserver(), weights)
+    plain, method = nn.Sequential(nn.Linear(256, 8)), paddle.quantization.PTQ(config)
+    plain.eval()
+    (model := method.quantize(plain))(x := paddle.randn([16, 256]))
+    fqp.export(model, tmp_path / "m", [x])
+    ours = array(paddle.jit.load(str(tmp_path / "m"))(x))
+    np.testing.assert_allclose(ours, array(method.convert(model)(x)), atol=1e-4)
+
+
+def test_output_spec_keeps_some_outputs(tmp_path):
+    class Three(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(64, 4)
+
+        def forward(self, x):
+            return x + 1, {"y": self.fc(x), "z": x * 2}
+
+    model, x = fqp.prepare(Three(), "int8"), paddle.eye(64)
+    fqp.export(model, tmp_path / "m", SPEC, output_spec=[2, 1])
+    doubled, y = paddle.jit.load(str(tmp_path / "m"))(x)
+    assert_same(doubled, x * 2)
+    assert_same(y, model.fc(x))
+    with pytest.raises(ValueError, match="output_spec has 3, but the model has 3 outputs"):
+        fqp.export(model, tmp_path / "m", SPEC, output_spec=[3])
+    with pytest.raises(TypeError, match="output_spec"):
+        fqp.export(model, tmp_path / "m", SPEC, output_spec=[x])
+
+
 def test_a_refusal_writes_nothing(tmp_path):
     (tmp_path / "model.json").write_text("earlier")
     for model, message in (
-        (linear("int4:block=32"), r"0\.weight_quantizer: .* cannot be converted"),
+        (linear("nf4"), r"0\.weight_quantizer: .* cannot be converted"),
         (fqp.prepare(nn.Linear(64, 2), None, "int8"), "input_quantizer: .* has seen no data"),
         (nn.Linear(64, 2), "holds no quantizer"),
         (fqp.prepare(CallsAFunction(nn.Linear(64, 2)), "int8"), "would need fakequant to load"),

@@ -70,7 +70,7 @@ def install(run, python, requirement):
 
 def check_demo(run, python):
     output = run(python, ROOT / "examples" / "digits.py", "--epochs", "1", "--seeds", "1")
-    assert "gives the same bits" in output
+    assert "In Paddle Inference" in output
 
 
 def test_the_sdist_holds_what_git_tracks_and_no_more(run, sdist):

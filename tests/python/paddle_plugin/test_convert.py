@@ -375,6 +375,7 @@ def test_paddles_observers_are_converted_or_named():
 
     model = observed(fqp.Observer("int8"), GroupWiseWeightObserver())
     model(x)
+    model[0].weight_quanter.zero_points = lambda: [[1.0]]
     with pytest.raises(ValueError, match=r"^0\.weight_quanter: its GroupWise.* cannot be conv"):
         fqp.convert(model)
 
@@ -402,5 +403,6 @@ def test_the_demo_runs(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     scores = [float(line[24:33]) for line in done.stdout.splitlines() if line[33:34] == "%"]
-    assert len(scores) == 5
-    assert min(scores) > 60
+    # Five in training, and two in the engine.
+    assert len(scores) == 7
+    assert min(scores) > 60 and abs(scores[-1] - scores[-2]) < 2

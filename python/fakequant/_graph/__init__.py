@@ -1,0 +1,1 @@
+"""A whole model as an integer engine runs it."""
