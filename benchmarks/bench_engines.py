@@ -163,9 +163,9 @@ def best_calibration(library, model, as_tensor, batches, reference):
 @torch.no_grad()
 def compare_onnx(name, model, batches, held_out, folder, vnni):
     source, example = f"{folder}/{name}.onnx", torch.from_numpy(batches[0])
-    torch.onnx.export(
-        model, (example,), source, input_names=["x"], external_data=False, verbose=False
-    )
+    shapes = [{1: torch.export.Dim.AUTO}] if name == "bert" else {}
+    options = {"input_names": ["x"], "external_data": False, "verbose": False}
+    torch.onnx.export(model, (example,), source, dynamic_shapes=shapes or None, **options)
     plain = in_onnxruntime(source)
     expected = logits(plain, held_out)
     method, path = max(
@@ -174,7 +174,7 @@ def compare_onnx(name, model, batches, held_out, folder, vnni):
     )
     fqt.prepare(model, target="onnxruntime" + "-vnni" * vnni, example=example)
     chosen = best_calibration(fqt, model, torch.from_numpy, batches, logits(plain, batches))
-    fqt.export(model, ours := f"{folder}/ours.onnx", input_names=["x"], dynamic_shapes={})
+    fqt.export(model, ours := f"{folder}/ours.onnx", input_names=["x"], dynamic_shapes=shapes)
     files = {"float": source, f"quantize_static, {method}": path, f"fakequant, {chosen}": ours}
     rows = [(label, in_onnxruntime(file), file) for label, file in files.items()]
     report(name, rows, held_out, logits(lambda x: model(torch.from_numpy(x)), held_out))

@@ -28,7 +28,9 @@ class _Writing:
             # Unsigned weights take a slower kernel, which cannot saturate.
             codes, zeros = (each.view(np.uint8) ^ 128 for each in (codes, zeros))
         weight = self._op(before, "DequantizeLinear", codes, layer.scales, zeros, axis=0)
-        return weight, self._op(before, "DequantizeLinear", layer.bias, layer.units, axis=0)
+        # An engine folds it, and the file saves a vector.
+        units = self._op(before, "Mul", np.float32(layer.input.scale), layer.scales)
+        return weight, self._op(before, "DequantizeLinear", layer.bias, units, axis=0)
 
     def _product(self, before: ir.Node, name: str, x: Any, layer: IntegerLayer, **more: Any) -> Any:
         x = self.roundings.rounded(before, x, layer.input)
