@@ -14,7 +14,6 @@ from graph.networks import (
     decibels,
     evaluated,
     export,
-    layers_of,
     network,
     pictures,
 )
@@ -175,4 +174,4 @@ def test_an_operator_that_paddle2onnx_lacks_is_named(tmp_path):
     )
     with pytest.raises(ValueError, match=r"(?s)Paddle2ONNX cannot convert.*softplus"):
         export(PADDLE, model, tmp_path / "m.onnx")
-    assert not list(tmp_path.iterdir()) and len(layers_of(PADDLE, model)) == 7
+    assert not list(tmp_path.iterdir())

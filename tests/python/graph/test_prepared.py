@@ -3,12 +3,14 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import paddle
 import peft
 import pytest
 import torch
+import transformers
 from graph.networks import (
     Words,
     calibrated,
@@ -21,6 +23,8 @@ from graph.networks import (
 )
 from layers.frameworks import PADDLE, TORCH, each_framework, gradients_of, normal
 from support import assert_same_bits
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def blank(f, kind="resnet", seed=0):
@@ -248,3 +252,16 @@ def test_an_adapter_must_be_merged_first():
     model = peft.get_peft_model(network(TORCH, "resnet"), peft.LoraConfig(target_modules=["8"]))
     with pytest.raises(ValueError, match="8 is an adapter"):
         calibrated(TORCH, model)
+
+
+def test_stored_files_still_give_what_the_engine_gave():
+    """A tiny ResNet from `save_pretrained`, and its calibration file. Never write them again."""
+    served = np.float32(
+        [[-0.2626933157444, 0.3844461739063263], [0.02754909358918667, 0.16260887682437897]]
+    )
+    model = transformers.ResNetForImageClassification.from_pretrained(FIXTURES / "pretrained_v2")
+    x = pictures(TORCH, batch=2)
+    assert_same_bits(TORCH.array(model(x).logits), served)
+    TORCH.q.prepare(TORCH.q.unprepare(model), target="onnxruntime", example=x)
+    TORCH.q.load_calibration(model, FIXTURES / "calibration_v3.safetensors")
+    assert_same_bits(TORCH.array(model(x).logits), served)
