@@ -21,7 +21,7 @@ void internal::CheckGrid(const CodeGrid& grid) {
   }
 }
 
-using namespace internal;
+using namespace internal;  // NOLINT(google-build-using-namespace)
 
 void FoldIntoLayer(const TensorView<const double>& factor, const TensorView<const double>& bias,
                    float input_scale, const IntegerLayer& layer) {

@@ -44,7 +44,7 @@ void RequantizeFunctor<Context>::operator()(const Context& context,
                                             const TensorView<const float>& scales,
                                             float input_scale, const std::optional<CodeGrid>& grid,
                                             const TensorView<float>& out) const {
-  using namespace FAKEQUANT_BACKEND;
+  using namespace FAKEQUANT_BACKEND;  // NOLINT(google-build-using-namespace)
   const size_t at = ResolveAxis(axis, sums.shape);
   const int64_t size = TileChannels(sums.shape, std::nullopt).size, channels = sums.shape[at];
   CheckShape("bias", bias.shape, {channels});

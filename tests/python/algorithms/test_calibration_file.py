@@ -157,7 +157,7 @@ def test_paddles_quanters_convert_without_having_run(factory, method, path):
         ({"1.range": -TENSORS["1.range"]}, {}, "into 1: .*negative"),
         ({"1.range": None}, {}, "into 1: the file lacks '1.range'"),
         ({"2.range": np.float32([1])}, {}, "'2.range' belongs to no layer"),
-        ({}, {"fakequant.version": "3"}, "needs a newer fakequant"),
+        ({}, {"fakequant.version": "99"}, "needs a newer fakequant"),
         ({}, {"fakequant.kind": "packed"}, "'packed' file, not a 'calibration' file"),
         ({}, {"fakequant.kind": None}, "not a fakequant calibration file"),
     ],

@@ -142,7 +142,15 @@ class CallsAFunction(nn.Sequential):
 
 @pytest.mark.parametrize("with_quanters", [False, True])
 @pytest.mark.parametrize(
-    "scheme", ["int4:block=32", "uint4:block=24", "q4_0", "int8:block=(16,100)", "uint8:axis=out"]
+    "scheme",
+    [
+        "int4:block=32",
+        "uint4:block=24",
+        "q4_0",
+        "int8:block=(16,100)",
+        "uint8:axis=out",
+        "int8:scale_rule=full",
+    ],
 )
 def test_integer_weights_in_blocks_and_with_zero_points(scheme, with_quanters, tmp_path):
     model = linear(scheme, with_quanters)

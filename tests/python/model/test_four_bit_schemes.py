@@ -105,7 +105,7 @@ def test_a_table_survives_each_frameworks_graph(tmp_path):
     assert_same_bits(loaded(PADDLE.tensor(values)).numpy(), expected)
 
 
-@pytest.mark.parametrize("scheme", ["nf4_codebook", "binary", "int8:scale_rule=full"])
+@pytest.mark.parametrize("scheme", ["nf4_codebook", "binary"])
 def test_paddles_own_operators_refuse_by_name(scheme, tmp_path):
     model = PADDLE.q.prepare(paddle.nn.Sequential(linear(PADDLE)), scheme)
     with pytest.raises(ValueError, match=rf"0\.weight_quantizer.*'{scheme}'"):

@@ -135,7 +135,7 @@ def test_rounded_weights_are_saved_in_the_original_layout(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "newer fakequant"),
+        ({"version": 99}, "newer fakequant"),
         ({"settings": []}, "damaged"),
         ({"layers": {"model.norm": {"weight": 0}}}, "weight of model.norm .* register_rule"),
         ({"layers": {"lm_head": {"input": 0}}}, "lm_head.input_quantizer: the checkpoint lacks"),
