@@ -17,7 +17,8 @@ export CMAKE_ARGS
 MAKEFLAGS += --no-print-directory
 
 .PHONY: build build-tests demo test test-cpp test-python test-debug test-asan test-tsan test-arm \
-  test-fuzz test-install test-oldest-torch test-huge bench bench-engines lint lint-python lint-cpp
+  test-fuzz test-install test-oldest-torch test-huge bench bench-engines bench-optimize \
+  lint lint-python lint-cpp
 
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
@@ -122,6 +123,16 @@ bench: .venv/test.installed
 # It downloads three pretrained models.
 bench-engines: .venv/test.installed .venv/engines.installed build
 	$(IN_VENV) python benchmarks/bench_engines.py $(ENGINES_ARGS)
+
+# llm-compressor pins its own torch and transformers.
+build/llm-compressor/installed: requirements/llm-compressor.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -r $<
+	touch $@
+
+bench-optimize: .venv/test.installed build/llm-compressor/installed build
+	$(IN_VENV) python benchmarks/bench_optimize.py "$(WIKITEXT)" \
+	  --peer build/llm-compressor/bin/python $(OPTIMIZE_ARGS)
 
 lint: lint-python lint-cpp
 

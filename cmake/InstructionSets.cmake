@@ -1,7 +1,8 @@
 # Compiles the CPU's inner loops once for each instruction set, into FAKEQUANT_ISA_OBJECTS.
 
 function(fakequant_add_isa name)
-  add_library(fakequant_${name} OBJECT funcs/cpu/isa.cc funcs/cpu/count_isa.cc)
+  add_library(fakequant_${name} OBJECT funcs/cpu/isa.cc funcs/cpu/count_isa.cc
+                                       funcs/cpu/optimize_isa.cc)
   target_link_libraries(fakequant_${name} PRIVATE fakequant_options fakequant_eigen)
   # Each copy, Eigen included, has its own namespace, or the linker would merge them.
   target_compile_definitions(fakequant_${name} PRIVATE FAKEQUANT_BACKEND=${name}

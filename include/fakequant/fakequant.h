@@ -6,6 +6,7 @@
 #include "fakequant/format.h"
 #include "fakequant/functors.h"
 #include "fakequant/integer_layers.h"
+#include "fakequant/optimize.h"
 #include "fakequant/packing.h"
 #include "fakequant/paddle_functors.h"
 #include "fakequant/percentile.h"

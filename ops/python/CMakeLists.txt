@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN fakequant NB_SUPPRESS_WARNINGS NOMINSIZE
                     borrowed.cc calibration.cc given_scales.cc integer_layers.cc measure.cc module.cc
-                    operators.cc)
+                    operators.cc optimize.cc)
 target_link_libraries(_core PRIVATE fakequant fakequant_options)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
 install(TARGETS _core LIBRARY DESTINATION fakequant)

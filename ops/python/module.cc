@@ -173,5 +173,6 @@ NB_MODULE(_core, module) {            // NOLINT(performance-unnecessary-value-pa
   BindOperators(module);
   BindCalibration(module);
   BindIntegerLayers(module);
+  BindOptimize(module);
   BindMeasures(module);
 }

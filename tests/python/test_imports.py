@@ -20,8 +20,8 @@ ORDER = [
     "_layers",
     "_graph",
     "_model",
-    "_algorithms",
     "_export",
+    "_algorithms",
     "_analysis",
     "_cli",
 ]

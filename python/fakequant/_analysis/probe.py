@@ -9,6 +9,7 @@ import numpy as np
 from .. import _core
 from .._formats import finfo
 from .._io.entries import Entry
+from .._layers.codes import as_matrix
 from .._layers.settings import Settings
 from .._layers.site import Site
 from .._scheme import Scheme, SchemeLike, as_scheme
@@ -80,17 +81,6 @@ def values_of(entry: Entry) -> np.ndarray:
     return dense
 
 
-def _viewed(x: np.ndarray, transposed_groups: int | None) -> np.ndarray:
-    """A convolution's weight as (out, everything else), if its plan asks for that."""
-    if transposed_groups is None:
-        return x
-    rows = len(x)
-    if transposed_groups:
-        rows = transposed_groups * x.shape[1]
-        x = x.reshape(transposed_groups, -1, x.shape[1], math.prod(x.shape[2:])).swapaxes(1, 2)
-    return np.ascontiguousarray(x).reshape(rows, -1)
-
-
 class Probe:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -131,7 +121,7 @@ class Probe:
         for label, scheme in self.schemes.items():
             if label in self.refusals:
                 continue
-            viewed = _viewed(x, self._views.get(label))
+            viewed = as_matrix(x, self._views.get(label))
             try:
                 bits = _stored_bits(scheme, viewed.shape)
             except ValueError as error:
@@ -148,7 +138,7 @@ class Probe:
     def count(self, x: np.ndarray) -> None:
         """Adds values that were measured to the histograms."""
         for label, sums in self.sums.items():
-            viewed = _viewed(x, self._views.get(label))
+            viewed = as_matrix(x, self._views.get(label))
             counts = count_on_grid(viewed, self.schemes[label], sums.finite == sums.values)
             self.histograms[label] = self.histograms.get(label, 0) + counts
 

@@ -190,7 +190,8 @@ class PackedModels(Generic[_Layer]):
         saving.add_quantizers()
         saving.add_extras()
         header = json.dumps(saving.header, separators=(",", ":"))
-        _packed.write(path, saving.tensors, {"model": header})
+        is_rotated = any("rotation" in each for each in saving.header["views"].values())
+        _packed.write(path, saving.tensors, {"model": header}, 4 if is_rotated else 3)
 
     def load_packed(self, model: _Model, path: PathLike) -> _Model:
         """Loads a packed model in place, and returns it. It then evaluates to the saved one's bits.

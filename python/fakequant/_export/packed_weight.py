@@ -11,6 +11,7 @@ from .. import _checks
 from .._io.packed import as_shape
 from .._layers.codes import Codes, codes_of
 from .._layers.quantizer import Quantizer
+from .._layers.rotation import Rotation
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, to_array
 from .._tensors.functional import Quantized
@@ -116,7 +117,8 @@ class Weight(NamedTuple):
             for index, part in enumerate(self.parts)
         }
         entries |= {f"{name}:extremes": self.extremes, f"{name}:original": self.original}
-        view = {"transposed_groups": first.transposed_groups, "expert_axis": self.axis}
+        view: dict[str, Any] = {"transposed_groups": first.transposed_groups}
+        view |= {"expert_axis": self.axis, "rotation": first.rotation}
         view = {key: each for key, each in view.items() if each is not None}
         entries = {key: each for key, each in entries.items() if each is not None}
         return entries, {"shape": list(self.shape), **view} if view else None
@@ -135,7 +137,8 @@ class Weight(NamedTuple):
         )
         if not found or not all(_fits(q, found[0], shape, groups) for q in found):
             raise ValueError(f"the codes of {name!r} cannot have the view {view}")
-        weight = cls([Codes(q, tuple(shape), groups) for q in found], axis)
+        rotation = Rotation(*view["rotation"]).check() if view and "rotation" in view else None
+        weight = cls([Codes(q, tuple(shape), groups, rotation) for q in found], axis)
         rows = sum((q.range if q.scale is None else q.scale).size for q in found)
         return weight._replace(
             extremes=plain_entry(entries, f"{name}:extremes", (weight.dtype, (rows, 2))),

@@ -73,7 +73,8 @@ def _described(entries: dict[str, Any], name: str, each: Any, version: int) -> _
         numbers = [_checks.integer("a header's item", n, 0, 2**23) for n in each["header"]]
         state[checkpoint.HEADER] = np.array(numbers, np.float32)
         called = None if each["called"] is None else _checks.flag("called", each["called"])
-        for field in pins.fields(scheme) if numbers[:1] == [checkpoint.PINNED_VERSION] else ():
+        is_pinned = checkpoint.read_header(state[checkpoint.HEADER])[1] is not None
+        for field in pins.fields(scheme) if is_pinned else ():
             codes, key = _packed_by(entries, name), PINNED + field
             state[key] = getattr(codes, field) if codes else entries.pop(join(name, key))
     rounding = {"scheme": str(scheme), "observer": each["observer"]}

@@ -28,7 +28,7 @@ def same_codes(first: Quantized, second: Quantized) -> bool:
     )
 
 
-def _tile(shape: tuple[int, ...], scheme: Scheme) -> list[int]:
+def tile_of(shape: tuple[int, ...], scheme: Scheme) -> list[int]:
     """A group's length on each axis."""
     block, axis = scheme.block, scheme.axis
     if isinstance(block, tuple):
@@ -43,7 +43,7 @@ def _tile(shape: tuple[int, ...], scheme: Scheme) -> list[int]:
 def extremes_of(x: Array, scheme: Scheme) -> Array:
     """A row for each group: its least and greatest value, widened to include 0."""
     low = high = np.where(np.isfinite(x), x, np.zeros_like(x))
-    for axis, length in enumerate(_tile(x.shape, scheme)):
+    for axis, length in enumerate(tile_of(x.shape, scheme)):
         if length > 1:
             starts = np.arange(0, x.shape[axis], length)
             low, high = np.fmin.reduceat(low, starts, axis), np.fmax.reduceat(high, starts, axis)
@@ -55,7 +55,7 @@ def _has_code(x: Array, q: Quantized) -> Array:
 
 
 def _with_extremes(x: Array, q: Quantized, old: Array, new: Array) -> Array:
-    tile = _tile(x.shape, q.scheme)
+    tile = tile_of(x.shape, q.scheme)
     places = [np.arange(whole) // n for n, whole in zip(tile, x.shape, strict=True)]
 
     def spread(groups: Array) -> Array:
@@ -153,7 +153,7 @@ def _with_sums(sizes: Array, totals: Array, q: Quantized, fine: int) -> Array:
 
 def _with_means(x: Array, q: Quantized) -> Array:
     """Values that have the codes of x, and in each group the mean that gives q's scale."""
-    tile = _tile(x.shape, q.scheme)
+    tile = tile_of(x.shape, q.scheme)
     padding = [(0, -whole % n) for whole, n in zip(x.shape, tile, strict=True)]
     padded = np.pad(np.abs(x).astype(np.float64, order="C"), padding, constant_values=np.nan)
     cut = [part for whole, n in zip(padded.shape, tile, strict=True) for part in (whole // n, n)]

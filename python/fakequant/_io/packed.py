@@ -18,7 +18,7 @@ from .._tensors.scales import Scales
 from . import bits
 from .files import PathLike, load_tensors, save_tensors
 
-_KIND, _VERSION = "packed", 3
+_KIND, _VERSION = "packed", 4
 _FIRST_DTYPES = (
     *FLOAT_DTYPES,
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -112,7 +112,10 @@ def _plain(name: str, tensor: Tensor) -> tuple[dict[str, Any], dict[str, Array]]
     return {"dtype": dtype, "shape": array.shape}, {"": parts.view(_storage(dtype))}
 
 
-def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+def write(
+    path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str], least: int = 1
+) -> None:
+    """`least` is the version that the metadata needs."""
     index, stored = {}, {}
     for name, value in tensors.items():
         _checks.text("each name in tensors", name)
@@ -127,9 +130,11 @@ def write(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, str
             stored[name + suffix] = array
     # The lowest that can hold the content, for the sake of older readers.
     version = 1 if all(each["dtype"] in _FIRST_DTYPES for each in index.values()) else 2
-    if metadata or any(each.dtype.name == "bfloat16" for each in stored.values()):
+    if any(each.dtype.name == "bfloat16" for each in stored.values()):
         version = 3
-    save_tensors(path, _KIND, version, stored, {**metadata, "tensors": json.dumps(index)})
+    save_tensors(
+        path, _KIND, max(version, least), stored, {**metadata, "tensors": json.dumps(index)}
+    )
 
 
 def _take(stored: dict[str, Array], name: str, shape: tuple[int, ...], *dtypes: str) -> Array:

@@ -2,6 +2,7 @@
 
 Version 1 is `range`, `count` and `history`. Version 2 adds `share` and the header. Version 3 is
 only for a pinned quantizer: it adds the pins, and their scheme's characters end the header.
+Version 4 is only for a rotated one: the rotation comes before any such characters.
 """
 
 from collections.abc import Collection, Mapping
@@ -17,9 +18,10 @@ from .._tensors.scales import Scales
 from . import pins
 from .quantizer import PINNED, STORED, Quantizer
 from .ranges import blank_state, ranges_of, state_from
+from .rotation import Rotation
 from .settings import Settings
 
-VERSION = PINNED_VERSION = 3
+VERSION = 4
 # Under this name PyTorch's tools expect an entry that is no parameter or buffer.
 HEADER = "_extra_state"
 PINS = tuple(PINNED + name for name in Scales._fields)
@@ -52,6 +54,7 @@ class Migrated(NamedTuple):
     state: dict[str, Array]
     # Those that the checkpoint names but has not brought yet have no elements.
     pins: Scales
+    rotation: Rotation | None
 
 
 def header(quantizer: Quantizer, foreign: str | None = None) -> Array:
@@ -59,8 +62,9 @@ def header(quantizer: Quantizer, foreign: str | None = None) -> Array:
     layout = _OBSERVERS.index(foreign or quantizer._observer), quantizer._settings.scheme.symmetric
     switches = quantizer._enabled, quantizer._frozen, quantizer._held and not foreign
     scheme = quantizer._plan.evaluation_scheme.encode() if quantizer._pins else b""
-    fields = _Header(PINNED_VERSION if scheme else 2, *layout, *switches)
-    return np.array([*fields, *scheme], np.float32)
+    rotation = quantizer._rotation or ()
+    fields = _Header(4 if rotation else 3 if scheme else 2, *layout, *switches)
+    return np.array([*fields, *rotation, *scheme], np.float32)
 
 
 def saved(quantizer: Quantizer) -> dict[str, Array]:
@@ -68,7 +72,7 @@ def saved(quantizer: Quantizer) -> dict[str, Array]:
     return {name: state[name] for name in STORED if name in state} | {HEADER: header(quantizer)}
 
 
-def _read_header(values: Array) -> tuple[_Header, Scheme | None]:
+def read_header(values: Array) -> tuple[_Header, Scheme | None, Rotation | None]:
     """With the scheme of any pins."""
     numbers = [round(each) for each in np.ravel(values).tolist() if abs(each) < 2**24]
     if numbers and numbers[0] > VERSION:
@@ -78,11 +82,13 @@ def _read_header(values: Array) -> tuple[_Header, Scheme | None]:
         )
     size = len(_Header._fields)
     with suppress(ValueError, TypeError):
-        found, text = _Header(*numbers[:size]), bytes(numbers[size:]).decode()
-        if 0 <= found.observer < len(_OBSERVERS) and bool(text) == (
-            found.version == PINNED_VERSION
+        found, rest, rotation = _Header(*numbers[:size]), numbers[size:], None
+        if found.version == 4:
+            rotation, rest = Rotation(*rest[:2]).check(), rest[2:]
+        if 0 <= found.observer < len(_OBSERVERS) and (
+            rotation or bool(rest) == (found.version == 3)
         ):
-            return found, as_scheme(text) if text else None
+            return found, as_scheme(bytes(rest).decode()) if rest else None, rotation
     raise ValueError(f"its {HEADER} is damaged, or needs a newer fakequant: {values}")
 
 
@@ -141,7 +147,7 @@ def is_version_1(keys: Collection[str]) -> bool:
 
 def turned_off(quantizer: Quantizer) -> dict[str, Array]:
     """The entries that a late quantizer gets from version 1, whose model did not round there."""
-    fields, _ = _read_header(header(quantizer))
+    fields, *_ = read_header(header(quantizer))
     off = fields._replace(version=2, enabled=False)
     return saved(quantizer) | {HEADER: np.array(off, np.float32)}
 
@@ -188,9 +194,9 @@ def migrated(
     """
     state = {name: np.array(entries[name], np.float32) for name in STORED if name in entries}
     switches = quantizer._enabled, quantizer._frozen, quantizer._held and not state
-    source = pinned_for = None
+    source, pinned_for, rotation = None, None, quantizer._rotation
     if HEADER in entries:
-        found, pinned_for = _read_header(entries[HEADER])
+        found, pinned_for, rotation = read_header(entries[HEADER])
         source, symmetric = _OBSERVERS[found.observer], bool(found.symmetric)
         switches = bool(found.enabled), bool(found.frozen), bool(found.held)
     elif symmetric is None and "range" in state:
@@ -200,7 +206,7 @@ def migrated(
     observer = quantizer._observer_if(switches[2])
     pinned = _migrated_pins(quantizer, entries, settings, pinned_for)
     if observer == "dynamic" or not state:
-        return Migrated(settings, *switches, {}, pinned)
+        return Migrated(settings, *switches, {}, pinned, rotation)
     if not {"range", "count", "history"} <= state.keys():
         # A checkpoint in shards is loaded a part at a time.
         own = saved(quantizer)
@@ -210,7 +216,7 @@ def migrated(
     if source in (None, "dynamic"):
         source = observer
     state = _migrated_state(quantizer, state, settings, source or "", observer)
-    return Migrated(settings, *switches, state, pinned)
+    return Migrated(settings, *switches, state, pinned, rotation)
 
 
 def restore(quantizer: Quantizer, new: Migrated) -> None:
@@ -221,6 +227,7 @@ def restore(quantizer: Quantizer, new: Migrated) -> None:
     if new.state:
         quantizer._write_state(new.state)
     pins.write(quantizer, new.pins)
+    quantizer._rotate(new.rotation)
 
 
 def migrate_pickled(quantizer: Quantizer) -> None:

@@ -1,5 +1,6 @@
 """The codes and scales that a quantizer has in evaluation, in NumPy."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._tensors.functional import Quantized, dequantize, quantize
 from .._tensors.scales import Scales
 from .quantizer import STORED, Quantizer
 from .ranges import ranges_of
+from .rotation import Rotation
 from .sharing import largest_state
 
 
@@ -24,16 +26,33 @@ class Codes(NamedTuple):
     shape: tuple[int, ...]
     # Set if the codes are an (out, everything else) matrix of a convolution's weight: see Site.
     transposed_groups: int | None
+    rotation: Rotation | None = None
 
     def shaped(self, values: Array) -> Array:
         """From the shape of the codes into the weight's."""
-        if groups := self.transposed_groups:
-            grouped = values.reshape(groups, self.shape[1], self.shape[0] // groups, -1)
-            values = grouped.swapaxes(1, 2)
-        return np.ascontiguousarray(values).reshape(self.shape)
+        if self.rotation is not None:
+            return self.rotation.of_array(values)
+        return from_matrix(values, self.shape, self.transposed_groups)
 
     def values(self) -> Array:
         return self.shaped(dequantize(self.quantized))
+
+
+def as_matrix(x: Array, transposed_groups: int | None) -> Array:
+    """A convolution's weight as (out, everything else). With None, x itself."""
+    if transposed_groups is None:
+        return x
+    rows = len(x)
+    if transposed_groups:
+        rows = transposed_groups * x.shape[1]
+        x = x.reshape(transposed_groups, -1, x.shape[1], math.prod(x.shape[2:])).swapaxes(1, 2)
+    return np.ascontiguousarray(x).reshape(rows, -1)
+
+
+def from_matrix(matrix: Array, shape: tuple[int, ...], transposed_groups: int | None) -> Array:
+    if groups := transposed_groups:
+        matrix = matrix.reshape(groups, shape[1], shape[0] // groups, -1).swapaxes(1, 2)
+    return np.ascontiguousarray(matrix).reshape(shape)
 
 
 def scheme_of(quantizer: Quantizer) -> Scheme:
@@ -47,7 +66,7 @@ def codes_of(quantizer: Quantizer, weight: Tensor, peers: Any = None) -> Codes:
     fields = {"codes": q.codes, **Scales.of(q).given()}
     arrays: dict[str, Any] = {name: to_array(name, each) for name, each in fields.items()}
     q = replace(q, dtype=numpy_dtype(dtype_name(weight)), **arrays)
-    return Codes(q, tuple(weight.shape), quantizer._plan.transposed_groups)
+    return Codes(q, tuple(weight.shape), quantizer._plan.transposed_groups, quantizer._rotation)
 
 
 def _state(quantizer: Quantizer) -> dict[str, Array]:

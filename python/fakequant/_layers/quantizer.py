@@ -7,9 +7,10 @@ from typing import Any
 from .. import _checks, _core
 from .._scheme import as_scheme
 from .._tensors.adapters import Call, Tensor, adapter_for
-from .._tensors.arrays import Array, to_array
+from .._tensors.arrays import Array, dtype_name, to_array
 from .._tensors.functional import fake_quantize, quantize, quantize_gradient
 from .._tensors.scales import Scales
+from .rotation import Rotation
 from .settings import Plan, Settings
 from .sharing import Peer, extremes, largest_state
 from .site import Site
@@ -107,6 +108,8 @@ class Quantizer:
     _held = False
     # The fields of Scales that a weight is pinned to: see pins.py.
     _pins: tuple[str, ...] = ()
+    # Set by `optimize`. Its ranges, pins and codes are then those of the rotated tensor.
+    _rotation: Rotation | None = None
     # While `calibrate` runs, this gets each input, and nothing is rounded or stored.
     _listener: Callable[[Tensor], None] | None = None
 
@@ -199,6 +202,13 @@ class Quantizer:
 
     def _is_plain(self, x: Tensor) -> bool:
         """Whether an eager call can lend x and the state to a kernel as they are."""
+        raise NotImplementedError
+
+    def _is_values(self, x: Tensor) -> bool:
+        """Whether x is on the host, and nothing traces or differentiates what is made of it."""
+        raise NotImplementedError
+
+    def _cast(self, x: Tensor, dtype: str) -> Tensor:
         raise NotImplementedError
 
     def _stamp(self, count: Tensor) -> object:
@@ -300,11 +310,26 @@ class Quantizer:
 
     def _viewed(self, x: Tensor) -> Tensor:
         groups = self._plan.transposed_groups
-        return x if groups is None else _as_matrix(x, groups)
+        return self._rotated(x) if groups is None else _as_matrix(x, groups)
 
     def _unviewed(self, viewed: Tensor, like: Tensor) -> Tensor:
         groups = self._plan.transposed_groups
-        return viewed if groups is None else _from_matrix(viewed, like.shape, groups)
+        return self._rotated(viewed) if groups is None else _from_matrix(viewed, like.shape, groups)
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        if (rotation := self._rotation) is None:
+            return x
+        wide = self._cast(x, "float32")
+        if self._is_values(x):
+            y = self._library.from_dlpack(rotation.of_array(to_array("x", wide)))
+        else:
+            y = rotation.of_tensor(wide, self._library)
+        return self._cast(y, dtype_name(x))
+
+    def _rotate(self, rotation: Rotation | None) -> None:
+        if rotation != self._rotation:
+            self._outdate()
+            self._rotation = rotation
 
     def _whole(self, weight: Tensor, like: Tensor) -> Tensor:
         """A peer's weight as its own quantizer gets it, though it may be sharded now."""
@@ -415,6 +440,12 @@ class Quantizer:
             return None
         if not self._is_plain(x):
             return None
+        if self._rotation is not None:
+            is_fused = plan.observer == "dynamic" and self._rotation.from_end == 1
+            if not (is_fused and dtype_name(x) == "float32" and self._is_values(x)):
+                return None
+            y = self._rotation.rounded(to_array("x", x), as_scheme(plan.evaluation_scheme))
+            return self._library.from_dlpack(y)
         if plan.observer == "dynamic":
             call = Call(as_scheme(plan.evaluation_scheme), clipped=plan.estimator == "clipped")
             return adapter_for("x", x).fake_quantize(x, call, None)
@@ -451,6 +482,5 @@ class Quantizer:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def extra_repr(self) -> str:
-        return (
-            f"{self._plan.scheme}, {'pinned' if self._pins else 'observer=' + self._plan.observer}"
-        )
+        scales = "pinned" if self._pins else f"observer={self._plan.observer}"
+        return f"{self._plan.scheme}, {scales}{', rotated' if self._rotation else ''}"

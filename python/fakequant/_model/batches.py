@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .. import _checks
 from .framework import Framework
 
+EMPTY = "batches is empty; an iterator can be used only once"
 # Called with the model and one batch.
 Forward = Callable[[Any, Any], object]
 
@@ -76,6 +78,22 @@ def _length(batches: Any) -> int | None:
         return None
 
 
+def caller(
+    framework: Framework, model: Any, batches: Any, forward: Forward | None
+) -> Callable[[Any], object]:
+    """What runs the model on one batch. Of a tuple or a list it gets the first item."""
+    # Looping over one batch would give its rows or its keys.
+    is_one = framework.is_tensor(batches) or isinstance(batches, np.ndarray | Mapping | str)
+    if is_one or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
+        raise _checks.wrong_type("batches", "an iterable of batches, such as [x]", batches)
+    if forward is None:
+        # A data-parallel wrapper would start collectives that other ranks may not join.
+        return partial(_call, framework, framework.unwrapped(model))
+    if not callable(forward):
+        raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
+    return partial(forward, model)
+
+
 def run_batches(
     framework: Framework,
     model: Any,
@@ -86,27 +104,13 @@ def run_batches(
     title: str,
     goes_on: Callable[[bool], bool] = bool,
 ) -> None:
-    """Of a tuple or a list the model gets the first item, since labels follow it.
+    """`goes_on` says whether any rank has a batch, given whether this one has.
 
-    `goes_on` says whether any rank has a batch, given whether this one has. The ranks of a sharded
-    model call it together, so one that has none repeats its last.
+    The ranks of a sharded model call it together, so one that has none repeats its last.
     """
     from tqdm import tqdm
 
-    # Looping over one batch would give its rows or its keys.
-    is_one = framework.is_tensor(batches) or isinstance(batches, np.ndarray | Mapping | str)
-    if is_one or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
-        raise _checks.wrong_type("batches", "an iterable of batches, such as [x]", batches)
-    if forward is not None and not callable(forward):
-        raise _checks.wrong_type("forward", "None or a function of (model, batch)", forward)
-    hidden = not _checks.flag("progress", progress)
-
-    def run(batch: Any) -> None:
-        if forward is None:
-            # A data-parallel wrapper would start collectives that other ranks may not join.
-            _call(framework, framework.unwrapped(model), batch)
-        else:
-            forward(model, batch)
+    run, hidden = caller(framework, model, batches, forward), not _checks.flag("progress", progress)
 
     def work() -> None:
         last = []
@@ -116,7 +120,7 @@ def run_batches(
             run(batch)
             bar.update()
         if not last:
-            raise ValueError("batches is empty; an iterator can be used only once")
+            raise ValueError(EMPTY)
         while goes_on(False):
             run(last[0])
 

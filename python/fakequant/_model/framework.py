@@ -1,6 +1,6 @@
 """What the functions on whole models need to know of a framework."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -112,6 +112,9 @@ class Framework(Protocol):
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         """Within it, a compiled model runs its Python code."""
+
+    def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
+        """Within it, hear(rows, matrix) gets the operands of each product, if they can be seen."""
 
     def is_tensor(self, value: object) -> bool: ...
 

@@ -1,6 +1,7 @@
 """fakequant for PaddlePaddle. Importing this registers its operators."""
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
+from .._algorithms.optimize import Optimizing as _Optimizing
 from .._analysis.activations import Activations as _Activations
 from .._export.pinning import Pinning as _Pinning
 from .._layers.site import Site
@@ -13,6 +14,7 @@ from ._export import export
 from ._factories import Observer, Quanter
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
+from ._packed import STORAGE as _STORAGE
 from ._packed import UNPREPARING as _UNPREPARING
 from ._prepare import MODELS as _MODELS
 from ._qat import load_qat
@@ -31,6 +33,7 @@ summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
 calibrate = _CALIBRATING.calibrate
+optimize = _Optimizing(_MODELS, _STORAGE).optimize
 save_calibration = _CALIBRATING.save_calibration
 load_calibration = _CALIBRATING.load_calibration
 save_packed = _PACKED.save_packed
@@ -52,6 +55,7 @@ __all__ = [
     "load_packed",
     "load_qat",
     "ops",
+    "optimize",
     "pin_scales",
     "prepare",
     "register_rule",

@@ -84,7 +84,7 @@ def _by_scales(quantizer: PaddleQuantizer, weight: Tensor) -> tuple[Rounding, Te
 
 def _needs_scales(quantizer: PaddleQuantizer) -> bool:
     scheme = quantizer._settings.scheme
-    is_stock = stock_bit_length(scheme) or quantizer._rounds_as_qat()
+    is_stock = stock_bit_length(scheme) or quantizer._rounds_as_qat() or quantizer._rotation
     return isinstance(scheme.format, IntFormat) and not (is_stock or scheme._has_two_levels)
 
 

@@ -45,6 +45,8 @@ class Deployable(Quantizer):
     def bit_length(self) -> int | tuple[int, int]:
         """An integer's bits, or float8's exponent and mantissa bits."""
         scheme = self._settings.scheme
+        if self._rotation is not None:
+            raise ValueError(f"{self._describe()} is rotated, which Paddle's operators cannot do")
         if self._rounds_as_qat():
             wide = IntFormat(cast(IntFormat, scheme.format).bits)
             scheme = dataclasses.replace(scheme, format=wide, rounding="nearest_even")

@@ -123,6 +123,14 @@ class PaddleQuantizer(Deployable, ExactState):
     def _is_plain(self, x: Tensor) -> bool:
         return isinstance(x, Tensor) and in_dygraph_mode()
 
+    def _is_values(self, x: Tensor) -> bool:
+        if not self._is_plain(x) or not x.place.is_cpu_place():
+            return False
+        return x.stop_gradient or not paddle.is_grad_enabled()
+
+    def _cast(self, x: Tensor, dtype: Any) -> Tensor:
+        return x.astype(dtype)
+
     def _stamp(self, count: Tensor) -> object:
         return count.data_ptr(), count.inplace_version
 

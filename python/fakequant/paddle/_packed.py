@@ -103,4 +103,5 @@ class _Paddle:
         raise NotImplementedError
 
 
-PACKED, UNPREPARING = PackedModels(MODELS, _Paddle()), Unpreparing(MODELS, _Paddle())
+STORAGE = _Paddle()
+PACKED, UNPREPARING = PackedModels(MODELS, STORAGE), Unpreparing(MODELS, STORAGE)

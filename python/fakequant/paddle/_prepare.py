@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
@@ -217,6 +217,9 @@ class _Paddle:
             yield
         finally:
             paddle.jit.enable_to_static(was_enabled)
+
+    def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)

@@ -1,6 +1,7 @@
 """fakequant for PyTorch: layers for quantization-aware training."""
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
+from .._algorithms.optimize import Optimizing as _Optimizing
 from .._analysis.activations import Activations as _Activations
 from .._export.pinning import Pinning as _Pinning
 from .._layers.site import Site
@@ -10,6 +11,7 @@ from . import _adapter, _attention, _attention_multihead, _rules, _transformers,
 from ._export import export, export_onnx
 from ._layers import FakeQuantize
 from ._packed import PACKED as _PACKED
+from ._packed import STORAGE as _STORAGE
 from ._packed import UNPREPARING as _UNPREPARING
 from ._prepare import MODELS as _MODELS
 from ._step import update_on_step
@@ -27,6 +29,7 @@ summary = _MODELS.summary
 freeze_observers = _MODELS.freeze_observers
 enable_quantization = _MODELS.enable_quantization
 calibrate = _CALIBRATING.calibrate
+optimize = _Optimizing(_MODELS, _STORAGE).optimize
 save_calibration = _CALIBRATING.save_calibration
 load_calibration = _CALIBRATING.load_calibration
 save_packed = _PACKED.save_packed
@@ -43,6 +46,7 @@ __all__ = [
     "freeze_observers",
     "load_calibration",
     "load_packed",
+    "optimize",
     "pin_scales",
     "prepare",
     "register_rule",

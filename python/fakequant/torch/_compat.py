@@ -3,7 +3,8 @@
 import copy
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch._C._functorch import is_gradtrackingtensor as is_gradtrackingtensor
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
@@ -256,6 +257,37 @@ def grouped_products() -> list[Any]:
     """The operators by which experts multiply their own rows, as far as they exist."""
     found = (torch.ops.aten, "_grouped_mm"), (torch.ops.transformers, "grouped_mm_fallback")
     return [getattr(space, name).default for space, name in found if hasattr(space, name)]
+
+
+class _Products(TorchDispatchMode):
+    def __init__(self, hear: Callable[[Any, Any], None]) -> None:
+        super().__init__()
+        self._hear = hear
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        if op in (aten.mm.default, aten.addmm.default):
+            self._hear(*args[-2:])
+        elif op in (aten.bmm.default, aten.baddbmm.default):
+            for rows, matrix in zip(*args[-2:], strict=True):
+                self._hear(rows, matrix)
+        elif op in grouped_products() and (args[0].ndim, args[1].ndim) == (2, 3):
+            ends = (args[2] if len(args) > 2 else kwargs["offs"]).tolist()
+            for start, end, matrix in zip([0, *ends], ends, args[1], strict=False):
+                self._hear(args[0][start:end], matrix)
+        return op(*args, **kwargs)
+
+
+@contextmanager
+def watching_products(hear: Callable[[Any, Any], None]) -> Iterator[None]:
+    # The fused attention is one operator, which shows none of its products.
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with _Products(hear):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
 def group_experts(layer: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from .. import _checks
@@ -205,6 +206,16 @@ class FakeQuantize(Standalone, _compat.StatefulModule):
         buffers = _compat.own_buffers(self)
         is_cast = self._observer == "learned" and self.range.dtype is not torch.float32
         return ADAPTER.is_dense(x) and buffers["count"].device == x.device and not is_cast
+
+    def _is_values(self, x: Tensor) -> bool:
+        if is_traced(x) or type(x) not in _PLAIN_TYPES or not x.is_cpu:
+            return False
+        has_gradient = x.requires_grad and torch.is_grad_enabled()
+        return not has_gradient and forward_ad.unpack_dual(x).tangent is None
+
+    def _cast(self, x: Tensor, dtype: str) -> Tensor:
+        wanted: torch.dtype = getattr(torch, dtype)
+        return x.to(wanted)
 
     def _stamp(self, count: Tensor) -> object:
         return _compat.version_of(count)

@@ -163,4 +163,5 @@ class _Torch:
         _compat.load_own_entries(layer, extras)
 
 
-PACKED, UNPREPARING = PackedModels(MODELS, _Torch()), Unpreparing(MODELS, _Torch())
+STORAGE = _Torch()
+PACKED, UNPREPARING = PackedModels(MODELS, STORAGE), Unpreparing(MODELS, STORAGE)

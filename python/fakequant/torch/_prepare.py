@@ -1,7 +1,7 @@
 """PyTorch's layers, as `prepare` needs to know them."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
@@ -256,6 +256,9 @@ class _Torch:
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if _compat.has_compiler() else nullcontext()
+
+    def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
+        return _compat.watching_products(hear)
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
