@@ -56,6 +56,7 @@ class Driver:
         # By the name of each layer that got factors, that of the weight which took their inverse.
         self.folded: dict[str, str] = {}
         self.scales_alone: dict[str, str] = {}
+        self.replayed = True
         # Is told of a fold before it is made.
         self.before_fold: Callable[[Fold], None] = lambda fold: None
 
@@ -176,4 +177,5 @@ class Driver:
                 waiting.difference_update(stage.hosts)
                 if not waiting:
                     undo.pop_all()
+                self.replayed = listening.replays or not batches
                 advance(len(stage.hosts))

@@ -35,10 +35,15 @@ class Optimized:
     # before and after.
     errors: tuple[float, float] | None = None
 
+    # False if the model's layers could not be replayed, which costs time and GPTQ's refit.
+    replayed: bool = True
+
     def __str__(self) -> str:
         lines = [f"Methods: {', '.join(self.methods) or 'none, since rounding was better'}"]
         if self.errors:
             lines.append("Error in the check: {:.3g} before, {:.3g} after".format(*self.errors))
+        if not self.replayed:
+            lines.append("Each layer needed whole runs of the model, and got no refit")
         if self.folded:
             lines.append(f"Layers with factors: {len(self.folded)}")
         lines += [f"Scales alone for {name}: {why}" for name, why in self.scales_alone.items()]
@@ -118,4 +123,6 @@ class Optimizing(Generic[_Layer]):
             evaluate(framework, model, work)
         if errors[0] and errors[0][1] == math.inf:
             return Optimized((), errors=(errors[0][0],) * 2)
-        return Optimized(chosen or best, driver.scales_alone, driver.folded, errors[0])
+        return Optimized(
+            chosen or best, driver.scales_alone, driver.folded, errors[0], driver.replayed
+        )

@@ -5,7 +5,7 @@ them. A call that holds only finished layers gives what it gave before.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from .runner import Around, Runner, Stop, is_float, mapped
@@ -16,6 +16,8 @@ class Shortcuts(NamedTuple):
 
     # For a block, the one before it, whose result nothing else reads.
     spent: Mapping[int, int]
+    # Those whose results are worth keeping, as are those of the calls around them.
+    costly: Collection[int]
     # For a layer whose result is its parent's too, the parent's with ... in place of that.
     tails: Mapping[int, Any]
     # Whether it writes to what a layer has given.
@@ -37,7 +39,7 @@ class _Frame:
         self.home = home
         self.turns: Counter[int] = Counter()
         # What `is_final` said of the calls inside.
-        self.finals: set[bool | None] = set()
+        self.finals: set[bool] = set()
 
 
 class Stream:
@@ -62,27 +64,25 @@ class Stream:
         ):
             calls[before] = _Kept(mapped(self._runner.blank, spent.result))
 
-    def stop_in(self, layer: Any, call: Callable[[], Any]) -> None:
-        """Ends the run in a layer that is about to be finished.
+    def resume_with(self, layer: Any, call: Callable[[], Any]) -> None:
+        """From inside a layer that is about to be finished, where this run ends.
 
         The next may make that `call` alone, and so spare attention a second time.
         """
         if self._shortcuts and id(layer) in self._shortcuts.tails and len(self._frames) > 3:
             shape, (calls, key) = self._shortcuts.tails[id(layer)], self._frames[-2].home
             calls[key] = lambda: mapped(lambda each: call() if each is ... else each, shape)
-        raise Stop
 
     def run(
         self,
         enter: Callable[[Any, Any, Any], None],
         around: Around,
-        is_final: Callable[[Any], bool | None],
+        is_final: Callable[[Any], bool],
         last: Any = None,
     ) -> None:
         """`enter` sees every call, and `around` those that are made. It ends after `last`.
 
-        `is_final` says of a layer that was called whether it will always give that, or None if it
-        has no weight to decide it.
+        `is_final` says of a costly layer that was called whether it will always give that.
         """
         frames = self._frames = [_Frame(self._frames[0].calls)]
 
@@ -102,7 +102,8 @@ class Stream:
                 result = around(layer, forward, args, kwargs)
             finally:
                 frames.pop()
-            own.finals |= {is_final(layer)} - {None}
+            if self._shortcuts and id(layer) in self._shortcuts.costly:
+                own.finals.add(is_final(layer))
             parent.finals |= own.finals
             if own.finals == {True}:
                 self._keep(parent.calls, key, result)

@@ -48,6 +48,8 @@ class Rounding:
             hessians: dict[Rotation | None, Hessian] = {}
             for weight in seen.weights:
                 obstacle = self._parameters.obstacle(weight.row.layer, weight.row.key)
+                if not weight.scheme.rounding.startswith("nearest"):
+                    obstacle = "its scheme does not round to nearest"
                 if "gptq" not in self._methods or obstacle:
                     self._round(weight, seen, None, obstacle if "gptq" in self._methods else None)
                     continue

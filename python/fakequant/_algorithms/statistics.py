@@ -1,6 +1,6 @@
 """Sums over a layer's inputs, on the model's device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from .._graph.primitives import Primitives
 from .._layers.codes import from_matrix
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import Array, dtype_name, to_array
+from .runner import is_float
 from .weights import Host, Weight
 
 # A symmetric product is made in strips of about this width, and only on one side of its diagonal.
@@ -26,7 +27,11 @@ class Rows:
         """None if there are none."""
         geometry, primitives = self._host.geometry, self._primitives
         assert geometry is not None
-        if 0 in x.shape or x.shape[geometry.channel_axis] != geometry.in_channels:
+        if (
+            not is_float(x)
+            or 0 in x.shape
+            or x.shape[geometry.channel_axis] != geometry.in_channels
+        ):
             return None
         if geometry.groups is None:
             return primitives.cast(x, "float32").reshape([1, -1, geometry.in_channels])
@@ -52,6 +57,14 @@ def _array(x: Tensor) -> Array:
     return to_array("it", x).astype(np.float64)
 
 
+class Skip(NamedTuple):
+    """What a layer's result is added to in each model, and that result in the float one."""
+
+    reference: Tensor
+    rounded: Tensor
+    result: Tensor
+
+
 class Statistics:
     """Of the inputs X that the rounded model gives some weights, and the float model's F."""
 
@@ -66,34 +79,39 @@ class Statistics:
         self._matrix: Tensor = None
         self._is_paired = True
 
-    def add(self, x: Tensor) -> None:
+    def add(self, x: Tensor, reference: Tensor, skip: Skip | None) -> None:
+        """F may be None."""
         self.count, columns = self.count + x.shape[1], x.shape[2]
+        # An expert gets other tokens in the two models.
+        self._is_paired &= reference is not None and list(reference.shape) == list(x.shape)
         with self._primitives.exactly():
             if not self._is_full:
                 self._energy = _plus(self._energy, (x * x).sum(1))
                 return
+            if self._is_paired:
+                x = self._compare(x, reference - x, skip)
             across, width = x.moveaxis(1, 2), -(-columns // max(min(columns // _STRIP, 8), 1))
             for at in range(0, columns, width):
                 product = across[:, at:] @ x[:, :, at : at + width]
                 self._strips[at] = _plus(self._strips.get(at), product)
 
-    def compare(self, x: Tensor, reference: Tensor, drift: Tensor) -> None:
-        """`drift` is what the sum that the result goes into lacks. It and F may be None."""
-        # An expert gets other tokens in the two models.
-        self._is_paired &= reference is not None and list(reference.shape) == list(x.shape)
-        if not (self._is_paired and self._is_full):
-            return
-        (groups, _, columns), (first, *others) = x.shape, self.weights
+    def _compare(self, x: Tensor, error: Tensor, skip: Skip | None) -> Tensor:
+        """Returns x, with each row as much as it counts."""
+        (groups, count, columns), (first, *others) = x.shape, self.weights
         is_narrow = 2 * np.prod(first.shape) < groups * columns**2
-        if self._cross is None and not others and (drift is not None or is_narrow):
+        if self._cross is None and not others and (skip or is_narrow):
             matrix = first.matrix().reshape(groups, -1, columns)
             self._matrix = self._primitives.tensor(matrix, x).moveaxis(1, 2)
-        with self._primitives.exactly():
-            error = reference - x
-            if self._matrix is not None:
-                error = error @ self._matrix
-                error = error if drift is None else error.add_(drift.reshape(error.shape))
-            self._cross = _plus(self._cross, x.moveaxis(1, 2) @ error)
+        if self._matrix is not None:
+            error = error @ self._matrix
+        if self._matrix is not None and skip:
+            # A norm follows, to which a small token's error is as large as a great one's.
+            sizes = (skip.reference + skip.result).reshape([1, count, -1]).square().mean(2, True)
+            shares = (sizes + (1e-4 * sizes.median() + 1e-20)).rsqrt()
+            x = x * shares
+            error = error.add_((skip.reference - skip.rounded).reshape(error.shape)) * shares
+        self._cross = _plus(self._cross, x.moveaxis(1, 2) @ error)
+        return x
 
     def hessian(self) -> Array:
         """The mean of X'X, for each group."""

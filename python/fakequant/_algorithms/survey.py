@@ -93,11 +93,14 @@ class Survey:
                 break
             orders.append(_Trace(self, is_first=not index).run(batch))
         self.place = _merged(orders)
+        # A later call may give the layers of a stage different tensors.
+        for host in {host for order in orders for host, n in Counter(order).items() if n > 1}:
+            for each in self._stages[host].hosts:
+                self._stages[each] = Stage([each], repeats=True)
         for order in orders:
             reach = itertools.accumulate((self.place[each] for each in order), max)
-            for host, last, count in zip(order, reach, map(Counter(order).get, order), strict=True):
-                stage = self._stages[host]
-                stage.reach, stage.repeats = max(stage.reach, last), stage.repeats or count != 1
+            for host, last in zip(order, reach, strict=True):
+                self._stages[host].reach = max(self._stages[host].reach, last)
         if batches:
             self._print(plainly, self._prints.append, self._prints.append)
         self.unseen = [each for each in hosts if each not in self.place]
@@ -157,7 +160,9 @@ class Survey:
                 kinds.setdefault((type(first), type(second)), {})[id(second)] = id(first)
         right = (each for each in kinds.values() if self.agrees(self._hiding(each), whole=False))
         spent = {second: first for each in right for second, first in each.items()}
-        return Shortcuts(spent, {} if self._overwrites else self._tails, self._overwrites)
+        return Shortcuts(
+            spent, self.costly, {} if self._overwrites else self._tails, self._overwrites
+        )
 
     def _hiding(self, links: dict[int, int]) -> Around:
         """Gives NaN for a block's result to all but the next."""
@@ -233,7 +238,7 @@ class _Trace:
             self._survey._overwrites |= _checksum(x) != before
 
     def _around(self, layer: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        survey, start = self._survey, self._costly
+        survey, start, first = self._survey, self._costly, len(self._order)
         self._costly += id(layer) in survey.costly
         host, (previous, given) = survey.hosts.get(id(layer)), self._closed
         is_linked = any(x is each for x in _floats((args, kwargs)) for each in given)
@@ -255,7 +260,10 @@ class _Trace:
                 self._check_results(8)
             self._note_tail(layer if self._costly > start else None, result)
         if id(layer) not in survey.costly and self._costly > start:
-            self._block.clear()
+            # Users may read a block's result, so only attention's own values are folded through.
+            inside = self._order[first:]
+            is_one = len({survey._stages[each] for each in inside}) == 1
+            self._block = [each.layer for each in inside if is_one and len(inside) > 1]
             for latest in self._order[-1:]:
                 survey._stages[latest].closes = True
             self._closed = layer, list(_floats(result))

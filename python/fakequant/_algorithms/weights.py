@@ -1,7 +1,8 @@
-"""The weights that `optimize` works on, as matrices, and the layers in whose calls they are used."""
+"""The weights that `optimize` works on, as matrices, and the layers that use them."""
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._model.patterns import Named
 from .._model.readers import weights_read
 from .._model.sites import Row, table
 from .._scheme import Scheme
-from .._tensors.arrays import Array, check_readable, to_array
+from .._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
 from .._tensors.scales import Scales
 
 
@@ -152,6 +153,6 @@ class Parameters:
     def slots(self, layer: Any, *keys: str) -> Iterator[Slot]:
         return (self._slots[id(layer), key] for key in keys if (id(layer), key) in self._slots)
 
-    def assign(self, slot: Slot, values: Array, undo: Any) -> None:
-        dtype = to_array(slot.name, slot.tensor.flatten()[:1]).dtype
+    def assign(self, slot: Slot, values: Array, undo: ExitStack) -> None:
+        dtype = numpy_dtype(dtype_name(slot.tensor))
         self.storage.assign([slot], np.ascontiguousarray(values, dtype), undo)
