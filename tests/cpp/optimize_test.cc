@@ -34,6 +34,8 @@ struct Weight {
         groups(reference::Groups(shape, scheme)),
         scale(ElementCount(scheme.ScaleShape(shape))),
         zero_point(scale.size()) {
+    // Many blocks then end between 6 and 8, where the usual power of two clips.
+    for (float& each : values) each *= 3.5F;
     std::vector<uint8_t> codes(values.size());
     QuantizeFunctor<CPUContext, float>()(CPUContext(), View(), scheme, {}, {codes.data(), shape},
                                          At<float>(0, scheme.ScaleShape(shape)));

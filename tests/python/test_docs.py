@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
         "docs/export.md",
         "docs/formats.md",
         "docs/onnx.md",
+        "docs/optimize.md",
         "docs/packed.md",
         "docs/paddle.md",
         "docs/prepare.md",

@@ -274,3 +274,19 @@ def test_version_2_keeps_held_ranges_and_switches(f, kind):
     ranges = [f.array(each.range) for each in (model.weight_quantizer, model.input_quantizer)]
     np.testing.assert_allclose(ranges, [[3], [2]], rtol=0.01)
     assert model.input_quantizer.enabled == (kind == "calibration")
+
+
+@each_framework
+@pytest.mark.parametrize("kind", ["checkpoint", "packed"])
+def test_version_4_keeps_rotations(f, kind):
+    """A weight of [7, 1, 2, -2], which rotates to [4, 5, 4, 1], and both quantizers rotated."""
+    model = f.q.prepare(f.nn.Linear(4, 1), "int4", "int4", observer="dynamic")
+    if kind == "packed":
+        f.q.load_packed(model, FIXTURES / f"packed_model_v4.{stored.name_of(f)}.safetensors")
+    elif f is TORCH:
+        model.load_state_dict(torch.load(FIXTURES / "checkpoint_v4.pt"))
+    else:
+        f.load(model, paddle.load(str(FIXTURES / "checkpoint_v4.pdparams")))
+    # In steps of 5/7 the weight is [6, 7, 6, 1]. The input rotates to [7, 2.25, 7, 2.25].
+    y = model(f.tensor([[9.25, 4.75, 0, 0]]))
+    np.testing.assert_allclose(f.array(y), [[(6 * 7 + 7 * 2 + 6 * 7 + 1 * 2) * 5 / 7]], rtol=1e-6)

@@ -130,7 +130,8 @@ class Calibration:
             return []
         if plan.given != "tensor_scale" and scheme.block is not None:
             raise ValueError(
-                f"a range for each block takes the {argument} 'abs_max', got {method!r}"
+                f"a range for each block takes the {argument} 'abs_max', got {method!r}. "
+                "optimize searches the scales of a weight's blocks."
             )
         if method == "kl" and not scheme.symmetric and plan.lowest == 0:
             one_side = replace(scheme, symmetric=True, scale_rule=None)

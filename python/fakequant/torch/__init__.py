@@ -1,7 +1,7 @@
 """fakequant for PyTorch: layers for quantization-aware training."""
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
-from .._algorithms.optimize import Optimizing as _Optimizing
+from .._algorithms.optimize.public import Optimizing as _Optimizing
 from .._analysis.activations import Activations as _Activations
 from .._export.pinning import Pinning as _Pinning
 from .._layers.site import Site

@@ -261,7 +261,7 @@ def grouped_products() -> list[Any]:
 
 class _Products(TorchDispatchMode):
     def __init__(self, hear: Callable[[Any, Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._hear = hear
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .._graph.biases import set_shifts
-from .._layers import pins
-from .._layers.codes import has_seen_data, scheme_of
-from .._layers.quantizer import Quantizer
-from .._layers.ranges import Ranges, all_or_nothing, clear, start_from
-from .._layers.rotation import Rotation
-from .._scheme import Scheme
-from .._tensors.arrays import Array, to_array
-from .._tensors.scales import Scales
+from ..._graph.biases import set_shifts
+from ..._layers.codes import has_seen_data, scheme_of
+from ..._layers.quantizer import Quantizer
+from ..._layers.ranges import Ranges, all_or_nothing, clear, start_from
+from ..._layers.rotation import Rotation
+from ..._scheme import Scheme
+from ..._tensors.arrays import Array, to_array
 from .factors import find_factors
 from .folds import Fold, Folding
 from .listening import Listening
@@ -55,7 +53,10 @@ class Driver:
         self._methods, self._is_careful = methods, is_careful
         # By the name of each layer that got factors, that of the weight which took their inverse.
         self.folded: dict[str, str] = {}
-        self.scales_alone: dict[str, str] = {}
+        self.rounding = Rounding(methods, parameters)
+        # Those that a fold has changed and that are not rounded yet, and all whose input it has.
+        self._waiting: set[Host] = set()
+        self._scaled: set[Host] = set()
         self.replayed = True
         # Is told of a fold before it is made.
         self.before_fold: Callable[[Fold], None] = lambda fold: None
@@ -64,10 +65,9 @@ class Driver:
         """Whether its weight and input can take other scales than they have."""
         quantizers = [each.quantizer for each in host.weights] + [host.input_quantizer]
         for each in (each for each in quantizers if each is not None):
-            is_shared = each._peers and each._plan.role == "weight"
-            if each.frozen or (
-                is_shared and (each._keeps_range() or each._plan.given != "tensor_scale")
-            ):
+            # A tensor scale is the only one that a group can find again, and it must be dynamic.
+            can_follow = each._plan.given == "tensor_scale" and not each._keeps_range()
+            if each.frozen or (each._peers and each._plan.role == "weight" and not can_follow):
                 return False
             if self._is_careful and (each._pins or (each._held and each._plan.role != "weight")):
                 return False
@@ -120,62 +120,55 @@ class Driver:
             undo.callback(set_shifts, graph, old)
             set_shifts(graph, new)
 
+    def _fold(self, fold: Fold, folding: Folding, undo: ExitStack) -> bool:
+        if (factors := self._factors(fold.stage)) is None:
+            return False
+        self.before_fold(fold)
+        folding.apply(fold, factors, undo)
+        self.folded |= {each.name: fold.slots[0].name for each in fold.stage.hosts}
+        self._scaled.update(fold.stage.hosts)
+        self._waiting.update(fold.stage.hosts, (e for e in self._hosts if e.layer is fold.source))
+        return True
+
+    def _finish(self, stage: Stage, listening: Listening, undo: ExitStack) -> None:
+        is_seen, stale = stage.reach >= 0, []
+        weights = [each.quantizer for host in stage.hosts for each in host.weights]
+        inputs = [each.input_quantizer for each in stage.hosts if each.input_quantizer is not None]
+        undo.enter_context(all_or_nothing(weights + inputs))
+        for host in stage.hosts:
+            is_rotated = "rotate" in self._methods and self._rotate(host, is_seen)
+            if is_rotated or host in self._waiting:
+                self.rounding.forget(host.weights)
+            has_moved = is_seen and (is_rotated or host in self._scaled)
+            if has_moved and _has_range(host.input_quantizer):
+                stale.append(host.input_quantizer)
+                clear(host.input_quantizer)
+        statistics = listening.collect(stage, stale) if is_seen else []
+        for each in stale:
+            extremes = np.array(to_array("it", each.pending), np.float32)
+            start_from(each, Ranges(extremes, np.atleast_2d(extremes)[0] >= 0))
+        self.rounding.finish(stage.hosts, statistics, undo)
+        self._drop_shifts(stage, undo)
+        set_float(weights, False)
+        listening.finished.update(stage.hosts)
+        self._waiting.difference_update(stage.hosts)
+
     def run(self, batches: list[Any], advance: Callable[[int], object]) -> None:
         """`advance` is told how many layers have been finished."""
-        runner, methods = self._runner, self._methods
-        rounding = Rounding(methods, self._parameters, bool(batches))
-        self.scales_alone = rounding.scales_alone
+        runner, has_factors = self._runner, not {"awq", "smooth"}.isdisjoint(self._methods)
+        self.rounding.has_data = bool(batches)
         set_float(runner.quantizers, True)
-        has_factors = not {"awq", "smooth"}.isdisjoint(methods)
         survey = Survey(runner, self._hosts, batches, has_factors)
         folding = Folding(runner, survey, self._parameters)
         folds = self._folds(survey, folding) if has_factors else {}
-        listening = Listening(runner, survey, batches, "gptq" in methods)
-        # Those that a fold has changed and that are not rounded yet, and all whose input it has.
-        waiting: set[Host] = set()
-        scaled: set[Host] = set()
+        listening = Listening(runner, survey, batches, "gptq" in self._methods)
         with ExitStack() as undo:
             for stage in [Stage([each]) for each in survey.unseen] + survey.stages:
                 for fold in folds.get(stage, ()):
-                    if (factors := self._factors(fold.stage)) is None:
-                        continue
-                    self.before_fold(fold)
-                    folding.apply(fold, factors, undo)
-                    listening.scaled.add(id(fold.source))
-                    scaled.update(fold.stage.hosts)
-                    waiting.update(
-                        fold.stage.hosts, [e for e in stage.hosts if e.layer is fold.source]
-                    )
-                    self.folded |= dict.fromkeys(
-                        (e.name for e in fold.stage.hosts), fold.slots[0].name
-                    )
-                is_seen = stage.reach >= 0
-                weights = [each.quantizer for host in stage.hosts for each in host.weights]
-                inputs = [e.input_quantizer for e in stage.hosts if e.input_quantizer is not None]
-                undo.enter_context(all_or_nothing(weights + inputs))
-                stale = []
-                for host in stage.hosts:
-                    is_rotated = "rotate" in methods and self._rotate(host, is_seen)
-                    for each in host.weights if is_rotated or host in waiting else ():
-                        rounding.moved.add(each)
-                        pins.write(each.quantizer, Scales())
-                    if (
-                        is_seen
-                        and (is_rotated or host in scaled)
-                        and _has_range(host.input_quantizer)
-                    ):
-                        stale.append(host.input_quantizer)
-                        clear(host.input_quantizer)
-                statistics = listening.collect(stage, stale) if is_seen else []
-                for each in stale:
-                    extremes = np.array(to_array("it", each.pending), np.float32)
-                    start_from(each, Ranges(extremes, np.atleast_2d(extremes)[0] >= 0))
-                rounding.finish(stage.hosts, statistics, undo)
-                self._drop_shifts(stage, undo)
-                set_float(weights, False)
-                listening.finished.update(stage.hosts)
-                waiting.difference_update(stage.hosts)
-                if not waiting:
+                    if self._fold(fold, folding, undo):
+                        listening.scaled.add(id(fold.source))
+                self._finish(stage, listening, undo)
+                if not self._waiting:
                     undo.pop_all()
-                self.replayed = listening.replays or not batches
                 advance(len(stage.hosts))
+        self.replayed = listening.replays or not batches

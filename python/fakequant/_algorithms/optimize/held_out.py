@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._export.storage import Slot
-from .._graph.biases import set_shifts
-from .._graph.tracing import tensors_in
-from .._io import bits
-from .._layers import pins
-from .._layers.codes import Codes, codes_of
-from .._layers.ranges import all_or_nothing, naming
-from .._tensors.arrays import Array, to_array
-from .._tensors.scales import Scales
+from ..._export.storage import Slot
+from ..._graph.biases import set_shifts
+from ..._graph.tracing import tensors_in
+from ..._io import bits
+from ..._layers import pins
+from ..._layers.codes import Codes, codes_of
+from ..._layers.ranges import all_or_nothing, naming
+from ..._tensors.arrays import Array, to_array
+from ..._tensors.scales import Scales
 from .folds import Fold
 from .rounding import write_weights
 from .runner import Runner, is_float, sample, set_float

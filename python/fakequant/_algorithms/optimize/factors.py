@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._scheme import Scheme
-from .._tensors.arrays import Array
-from .._tensors.functional import fake_quantize
+from ..._scheme import Scheme
+from ..._tensors.arrays import Array
+from ..._tensors.functional import fake_quantize
 from .survey import Channels
 
 # How many of a weight's rows stand for all, if each has scales of its own.

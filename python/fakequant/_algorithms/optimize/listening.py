@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from .._graph.tracing import tensors_in
-from .._layers.quantizer import Quantizer
-from .._tensors.adapters import Tensor
+from ..._graph.tracing import tensors_in
+from ..._layers.quantizer import Quantizer
+from ..._tensors.adapters import Tensor
 from .replay import Stream
 from .runner import Runner, Stop, are_close, is_float, sample, set_float
 from .statistics import Rows, Skip, Statistics

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._export.storage import Slot
-from .._layers.site import Geometry
-from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array, dtype_name, to_array
+from ..._export.storage import Slot
+from ..._layers.site import Geometry
+from ..._tensors.adapters import Tensor
+from ..._tensors.arrays import Array, dtype_name, to_array
 from .runner import Runner
 from .survey import Stage, Survey
 from .weights import Parameters
@@ -97,7 +97,7 @@ class Folding:
 
         with ExitStack() as undo:
             for fold in folds:
-                factors = np.resize(np.float32([0.25, 0.5, 0.125]), fold.width)
+                factors = np.resize(np.array([0.25, 0.5, 0.125], np.float32), fold.width)
                 for host in fold.stage.hosts:
                     assert host.geometry is not None
                     inputs[id(host.layer)] = factors, host.geometry.channel_axis

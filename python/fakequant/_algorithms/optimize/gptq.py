@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .. import _core
-from .._layers.rotation import Rotation
-from .._scheme import Scheme
-from .._tensors.arrays import Array
-from .._tensors.scales import Scales
+from ... import _core
+from ..._layers.rotation import Rotation
+from ..._scheme import Scheme
+from ..._tensors.arrays import Array
+from ..._tensors.scales import Scales
 
 _PANEL = 96
 

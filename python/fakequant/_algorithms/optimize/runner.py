@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .._graph.runtime import graphs_in
-from .._layers.experts import PerExpert
-from .._layers.quantizer import Quantizer
-from .._model.framework import Framework
-from .._model.patterns import Named
-from .._tensors.adapters import FLOAT_DTYPES, Tensor
-from .._tensors.arrays import Array, dtype_name, is_tensor, to_array
+from ..._graph.runtime import graphs_in
+from ..._layers.experts import PerExpert
+from ..._layers.quantizer import Quantizer
+from ..._model.framework import Framework
+from ..._model.patterns import Named
+from ..._tensors.adapters import FLOAT_DTYPES, Tensor
+from ..._tensors.arrays import Array, dtype_name, is_tensor, to_array
 
 # Stands in for a layer's `forward`. It gets the layer, that method, and its args and kwargs.
 Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -87,7 +87,8 @@ class Runner:
         ]
         self.graphs = list(graphs_in(named).values())
         self.points = {each for graph in self.graphs for each in graph._quantizers()}
-        self._call, self._around = call, plainly
+        self._call = call
+        self._around: Around = plainly
         self._blanks: dict[tuple[Any, ...], Tensor] = {}
 
     def _wrapper(self, layer: Any) -> Callable[..., Any]:
@@ -97,9 +98,12 @@ class Runner:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not isinstance(layer, PerExpert):
                 return self._around(layer, forward, args, kwargs)
+            if any(each._listener is None for each in layer):
+                return forward(*args)
+            for each in layer:
+                each._note_call()
             # A copy would not be known for the weight in its products.
-            is_idle = all(each._listener is not None for each in layer)
-            return args[0] if is_idle else forward(*args)
+            return args[0]
 
         return wrapper
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph.evaluation import with_tensors
-from .._graph.primitives import Primitives
-from .._layers.codes import from_matrix
-from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array, dtype_name, to_array
+from ..._graph.evaluation import with_tensors
+from ..._graph.primitives import Primitives
+from ..._layers.codes import from_matrix
+from ..._tensors.adapters import Tensor
+from ..._tensors.arrays import Array, dtype_name, to_array
 from .runner import is_float
 from .weights import Host, Weight
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph.tracing import tensors_in
-from .._layers.prepared import OUTPUT_SLOT
-from .._tensors.adapters import Tensor
-from .._tensors.arrays import Array, to_array
+from ..._graph.tracing import tensors_in
+from ..._layers.prepared import OUTPUT_SLOT
+from ..._tensors.adapters import Tensor
+from ..._tensors.arrays import Array, to_array
 from .replay import Shortcuts
 from .runner import Around, Runner, Stop, are_close, is_float, mapped, plainly, sample
 from .weights import Host
@@ -32,7 +32,7 @@ def first_argument(args: Any, kwargs: Any) -> Any:
 
 
 def arguments(args: Any, kwargs: Any) -> dict[int | str, Any]:
-    return dict(enumerate(args)) | kwargs
+    return {**dict(enumerate(args)), **kwargs}
 
 
 class Channels(NamedTuple):
@@ -105,8 +105,8 @@ class Survey:
             self._print(plainly, self._prints.append, self._prints.append)
         self.unseen = [each for each in hosts if each not in self.place]
         self.stages = list(dict.fromkeys(self._stages[each] for each in self.place))
-        for last in self.stages[-1:]:
-            last.closes = False
+        for stage in self.stages[-1:]:
+            stage.closes = False
 
     def agrees(self, around: Around, *, whole: bool = True) -> bool:
         """Whether every layer and quantizer sees with `around` what it does without.
@@ -192,7 +192,7 @@ def _floats(value: Any) -> Iterator[Tensor]:
 
 
 def _checksum(x: Tensor) -> int:
-    return zlib.crc32(np.ascontiguousarray(to_array("it", x)).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(to_array("it", x)).reshape(-1).view(np.uint8).data)
 
 
 def _merged(orders: list[list[Host]]) -> dict[Host, int]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from .. import _checks
-from .._export.storage import Storage
-from .._model.batches import EMPTY, Forward, caller, evaluate
-from .._model.prepare import Models
+from ... import _checks
+from ..._export.storage import Storage
+from ..._model.batches import EMPTY, Forward, caller, evaluate
+from ..._model.prepare import Models
 from .driver import Driver
 from .held_out import HeldOut
 from .runner import Runner
@@ -124,5 +124,5 @@ class Optimizing(Generic[_Layer]):
         if errors[0] and errors[0][1] == math.inf:
             return Optimized((), errors=(errors[0][0],) * 2)
         return Optimized(
-            chosen or best, driver.scales_alone, driver.folded, errors[0], driver.replayed
+            chosen or best, driver.rounding.scales_alone, driver.folded, errors[0], driver.replayed
         )

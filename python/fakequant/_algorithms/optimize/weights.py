@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from .._export.storage import Contents, Slot, Storage
-from .._export.unrounding import tile_of
-from .._layers.codes import as_matrix, from_matrix, scheme_of
-from .._layers.prepared import LINEAR
-from .._layers.site import Geometry
-from .._model.framework import Framework
-from .._model.patterns import Named
-from .._model.readers import weights_read
-from .._model.sites import Row, table
-from .._scheme import Scheme
-from .._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
-from .._tensors.scales import Scales
+from ..._export.storage import Contents, Slot, Storage
+from ..._export.unrounding import tile_of
+from ..._layers.codes import as_matrix, from_matrix, scheme_of
+from ..._layers.prepared import LINEAR
+from ..._layers.rotation import Rotation
+from ..._layers.site import Geometry
+from ..._model.framework import Framework
+from ..._model.patterns import Named
+from ..._model.readers import weights_read
+from ..._model.sites import Row, table
+from ..._scheme import Scheme
+from ..._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
+from ..._tensors.scales import Scales
 
 
 class Weight:
@@ -33,6 +34,12 @@ class Weight:
         self.out_first = geometry is None or geometry.out_first
         view = geometry.site("weight").transposed_groups if geometry else None
         self._view = self.quantizer._plan.transposed_groups if view is None else view
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """That of its matrix."""
+        own = self.quantizer._rotation
+        return own and own._replace(from_end=1)
 
     def matrix(self, values: Array | None = None) -> Array:
         """Of values in the weight's shape. By default a float32 copy of its own."""

@@ -1,0 +1,1 @@
+"""`optimize`: one driver, and a file for each method."""
