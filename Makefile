@@ -18,7 +18,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: build build-tests demo test test-cpp test-python test-debug test-asan test-tsan test-arm \
   test-fuzz test-install test-oldest-torch test-huge bench bench-engines bench-optimize \
-  lint lint-python lint-cpp
+  bench-gguf llama.cpp api lint lint-python lint-cpp
 
 .venv/%.installed: requirements/%.txt requirements/demo.txt
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
@@ -133,6 +133,17 @@ build/llm-compressor/installed: requirements/llm-compressor.txt
 bench-optimize: .venv/test.installed build/llm-compressor/installed build
 	$(IN_VENV) python benchmarks/bench_optimize.py "$(WIKITEXT)" \
 	  --peer build/llm-compressor/bin/python $(OPTIMIZE_ARGS)
+
+# The oracle of the GGUF tests, from conda-forge. It needs micromamba.
+llama.cpp: build/llama.cpp/bin/llama-perplexity
+build/llama.cpp/bin/llama-perplexity:
+	micromamba create -y -q -p "$(CURDIR)/build/llama.cpp" -c conda-forge 'llama.cpp=*=cpu*'
+
+bench-gguf: .venv/test.installed llama.cpp build
+	$(IN_VENV) python benchmarks/bench_gguf.py "$(WIKITEXT)" build/llama.cpp/bin
+
+api: .venv/test.installed build
+	$(IN_VENV) pdoc -d google -o build/api fakequant fakequant.torch fakequant.paddle
 
 lint: lint-python lint-cpp
 

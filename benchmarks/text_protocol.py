@@ -14,9 +14,14 @@ def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-def windows(name, folder, part, count):
-    """The first of the one file in the folder whose name has `part`, tokenized as one string."""
+def text_file(folder, part):
     (path,) = Path(folder).glob(f"*{part}*")
+    return path
+
+
+def windows(name, folder, part, count):
+    """The first of that part, tokenized as one string."""
+    path = text_file(folder, part)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer(path.read_text("utf-8"), return_tensors="pt", verbose=False).input_ids
     return list(ids.split(TOKENS, 1)[:count])

@@ -56,7 +56,7 @@ inline const Names& NamesOf(AxisRole /*tag*/) {
 }
 
 inline const Names& NamesOf(SecondLevel /*tag*/) {
-  static const Names kNames = {"none", "tensor"};
+  static const Names kNames = {"none", "tensor", "power_of_two"};
   return kNames;
 }
 

@@ -58,7 +58,8 @@ void Scheme::Check() const {
          NameOf(scale_format));
   }
   if (has_tensor_scale() && scale_format != ScaleFormat::kE4m3) {
-    Fail("second_level 'tensor' needs scale_format=float8_e4m3fn, got ", NameOf(scale_format));
+    Fail("second_level '", NameOf(*second_level), "' needs scale_format=float8_e4m3fn, got ",
+         NameOf(scale_format));
   }
   // The tensor's scale divides by 448 times the format's max, which must be finite in float32.
   if (has_tensor_scale() && format.max() >= 0x1p119) {
@@ -102,7 +103,8 @@ bool Scheme::operator==(const Scheme& other) const {
   const auto fields = [](const Scheme& s) {
     return std::make_tuple(s.format, s.axis_role == AxisRole::kIndex ? s.axis : std::nullopt,
                            s.axis_role, s.block, s.symmetric, s.rounding, s.scale_format,
-                           s.EffectiveRule(), s.arithmetic, s.has_tensor_scale());
+                           s.EffectiveRule(), s.arithmetic, s.has_tensor_scale(),
+                           s.second_level == SecondLevel::kPowerOfTwo);
   };
   return fields(*this) == fields(other);
 }

@@ -229,7 +229,8 @@ std::string Scheme::ToString() const {
     options.push_back("scale_rule=" + NameOf(*scale_rule));
   }
   if (arithmetic && !base.arithmetic) options.push_back("arithmetic=" + NameOf(*arithmetic));
-  if (second_level && has_tensor_scale() != base.has_tensor_scale()) {
+  if (second_level == SecondLevel::kPowerOfTwo ||
+      (second_level && has_tensor_scale() != base.has_tensor_scale())) {
     options.push_back("second_level=" + NameOf(*second_level));
   }
   return options.empty() ? head : head + ":" + internal::Join(options, ",");

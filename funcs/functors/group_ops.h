@@ -21,7 +21,8 @@ struct DecodeAbsMax {
 // It takes the abs-max to the largest level times the largest block scale.
 template <typename W>
 FQ_INLINE W TensorScale(W abs_max, const ScalePlan<W>& plan) {
-  return Clamp(Quotient(abs_max, plan.range_level * plan.grid.high), plan.tensor_scale.least,
+  const Word<W> bits = ToBits(Quotient(abs_max, plan.range_level * plan.grid.high));
+  return Clamp(BitCast<W>((bits + plan.carry) & ~plan.carry), plan.tensor_scale.least,
                plan.tensor_scale.most);
 }
 

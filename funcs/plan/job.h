@@ -159,6 +159,7 @@ struct ScalePlan {
   bool narrow;
   Grid<W> grid;
   // The exponent is that of (a's bits + carry), less `max_exponent`, or else of a / range_level.
+  // In two levels it rounds the tensor's scale up to a power of two, or is 0.
   Word<W> carry;
   int max_exponent;
   bool from_ratio;

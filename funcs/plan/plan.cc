@@ -147,6 +147,7 @@ void SetScaleRule(const Scheme& scheme, ScalePlan<W>& plan) {
                 : rule == ScaleRule::kNudge ? ScaleMethod::kNudge
                                             : ScaleMethod::kRatio;
   if (rule && scheme.scale_format == ScaleFormat::kE8m0) SetPowerRule(*rule, scheme.format, plan);
+  if (scheme.second_level == SecondLevel::kPowerOfTwo) plan.carry = Ieee<W>::kUnit - 1;
   plan.averages = plan.computed && rule == ScaleRule::kMean;
   if (plan.computed && rule == ScaleRule::kSigned) {
     plan.statistic.two_sided = true;

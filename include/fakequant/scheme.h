@@ -41,7 +41,8 @@ enum class ScaleRule {
 // What stands above the groups' scales.
 enum class SecondLevel {
   kNone,
-  kTensor,  // One float32 that multiplies them all. They must be e4m3fn.
+  kTensor,      // One float32 that multiplies them all. They must be e4m3fn.
+  kPowerOfTwo,  // The same, rounded up when it is computed, so that its reciprocal is exact.
 };
 
 // An axis that a layer resolves for its own layout. Functors refuse all but kIndex.
@@ -78,7 +79,7 @@ struct FAKEQUANT_API Scheme {
   std::optional<ScaleRule> EffectiveRule() const;
 
   bool has_tensor_scale() const {
-    return second_level ? second_level == SecondLevel::kTensor : scale_format == ScaleFormat::kE4m3;
+    return second_level ? second_level != SecondLevel::kNone : scale_format == ScaleFormat::kE4m3;
   }
 
   // Whether a group's scale may be negative, and whether it may be 0, as a group of zeros' then is.

@@ -13,7 +13,8 @@ from ._tracing import constant, fill
 def _attributes(text: str) -> tuple[tuple[str, Any], ...]:
     native = _core.Scheme.parse(text)
     lengths = tuple(native.block)
-    drops_level = native.scale_format == "float8_e4m3fn" and not native.has_tensor_scale
+    # The text spells out only what is not the default.
+    _, has_level, level = native.text.partition("second_level=")
     attributes = {
         "format": public_format(native.format),
         "axis": native.axis,
@@ -23,7 +24,7 @@ def _attributes(text: str) -> tuple[tuple[str, Any], ...]:
         "scale_format": native.scale_format,
         "scale_rule": native.scale_rule,
         "arithmetic": native.arithmetic,
-        "second_level": "none" if drops_level else None,
+        "second_level": level if has_level else None,
         "_native": native,
         # Traced code reads these, as torch.compile cannot look into the objects above.
         "_text": native.text,

@@ -225,7 +225,7 @@ void ForEachPair(Device& device, DType dtype, const std::function<void(Pair&)>& 
   for (const Observer observer : kObservers) {
     for (const char* scheme :
          {"int8", "int8:axis=0", "uint4:axis=0", "uint4:axis=0,symmetric=false",
-          "int4:symmetric=false,scale_rule=nudge", "nvfp4"}) {
+          "int4:symmetric=false,scale_rule=nudge", "nvfp4", "nvfp4:second_level=power_of_two"}) {
       SCOPED_TRACE(std::string(scheme) + ", observer " +
                    std::to_string(static_cast<int>(observer)));
       Pair pair(device, dtype, {3, 16}, scheme, observer);

@@ -45,7 +45,8 @@ def random_scheme(rng, rank):
         scales.append(["scale_format=float8_e4m3fn", "second_level=none", *order])
         scales += [[stored, *order], ["scale_format=float8_e8m0fnu", rule, *order]]
         if format.max < 2**119:
-            scales.append(["scale_format=float8_e4m3fn", *order])
+            level = pick(rng, [[], [], ["second_level=power_of_two"]])
+            scales.append(["scale_format=float8_e4m3fn", *level, *order])
         if format.max <= 65535 and name not in BOOKS:
             scales.append(["arithmetic=paddle"])
     rounding = f"rounding={pick(rng, ['nearest_even'] * 3 + reference.MODES)}"

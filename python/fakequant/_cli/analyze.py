@@ -30,7 +30,7 @@ def _size(text: str) -> int:
     return int(Decimal(number) * (1000 if unit == "b" else 1024) ** power)
 
 
-def _path(text: str) -> str:
+def nonempty(text: str) -> str:
     # What an unset shell variable gives, which Path takes for the current folder.
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got ''")
@@ -40,7 +40,7 @@ def _path(text: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
-        type=_path,
+        type=nonempty,
         metavar="MODEL",
         help=f"a file ({', '.join(READERS)}), the index.json of its shards, or their folder",
     )
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"refuse a file that holds a larger tensor (default: {DEFAULT_LIMIT // 2**30}GiB)",
     )
     parser.add_argument(
-        "--report", type=_path, metavar="PAGE", help="also write a self-contained HTML page"
+        "--report", type=nonempty, metavar="PAGE", help="also write a self-contained HTML page"
     )
 
 

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._io.text import printable
-from . import analyze, formats
+from . import analyze, formats, quantize
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fakequant", description="Shows what number formats would do to a model."
+        prog="fakequant",
+        description="Shows what number formats would do to a model, and quantizes it.",
     )
     parser.add_argument("--version", action="version", version=f"fakequant {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
-    for name, command in ("formats", formats), ("analyze", analyze):
+    for name, command in ("formats", formats), ("analyze", analyze), ("quantize", quantize):
         subparser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print JSON, for scripts")
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+    except (ValueError, OSError, RuntimeError, MemoryError, ImportError) as error:
         print(f"fakequant: {printable(str(error) or 'out of memory')}", file=sys.stderr)
         return 1
     return 0

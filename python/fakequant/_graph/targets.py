@@ -59,9 +59,10 @@ _ALL = (
 TARGETS = {each.name: each for each in _ALL}
 
 
-def target_named(name: object, containers: tuple[str, ...]) -> Target:
-    """Among those whose files a framework can write."""
+def target_named(name: object, containers: tuple[str, ...], others: tuple[str, ...]) -> Target:
+    """Among those whose files a framework can write. `others` need no graph."""
     known = [each.name for each in _ALL if each.container in containers]
     if (key := _checks.text("target", name).strip().lower()) not in known:
-        raise ValueError(f"target must be one of {', '.join(known)} for this model, got {name!r}")
+        names = ", ".join(dict.fromkeys([*known, *others]))
+        raise ValueError(f"target must be one of {names} for this model, got {name!r}")
     return TARGETS[key]

@@ -157,6 +157,35 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             raise
 
 
+def check_new(path: PathLike, overwrite: bool) -> None:
+    """An empty folder is as good as none."""
+    given = as_path(path)
+    is_taken = any(given.iterdir()) if given.is_dir() else given.exists()
+    if is_taken and not overwrite:
+        raise FileExistsError(f"{path} exists; ask to overwrite it, or choose another name")
+
+
+@contextmanager
+def atomic_folder(path: PathLike, first: str, stale: str) -> Iterator[Path]:
+    """Yields an empty folder, whose files then go into the one at `path`: all of them or none.
+
+    The file `first`, by which a reader knows the folder, comes last. Earlier files that match
+    the pattern `stale` go, and any others stay.
+    """
+    folder = as_path(path)
+    with _writing(path), ExitStack() as undo:
+        for each in reversed([e for e in (folder, *folder.parents) if not e.exists()]):
+            each.mkdir()
+            undo.callback(each.rmdir)
+        with atomic_path(folder / first) as draft:
+            yield draft.parent
+            new = {each.name for each in draft.parent.iterdir()}
+        undo.pop_all()
+        for each in folder.glob(stale):
+            if each.name not in new:
+                each.unlink()
+
+
 def save_tensors(
     path: PathLike,
     kind: str,

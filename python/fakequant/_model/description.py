@@ -12,13 +12,13 @@ from .._layers import checkpoint
 from .._layers.prepared import GRAPH_SLOT, OUTPUT_SLOT, Prepared
 from .._layers.settings import Settings
 from .._layers.sharing import Peer
-from .._layers.site import Site
 from .._scheme import as_scheme
 from .._tensors.arrays import Array
-from .options import Options
+from .options import BySite
 from .patterns import Named
 from .preparation import Preparation, output_owners, settings_of
 from .prepare import Models
+from .serving import SERVED
 from .sites import table
 from .targeting import Targeting, sole_graph
 
@@ -63,24 +63,21 @@ def describe(named: Named, names: Names) -> dict[str, Any]:
     if graph := sole_graph(named):
         own = [settings.setdefault(each._settings, len(settings)) for each in graph._quantizers()]
         whole = {"graph": {"target": graph._target.name, "plan": graph._plan, "settings": own}}
-    return whole | {
-        "version": VERSION if whole else 1,
-        "settings": [vars(each) | {"scheme": str(each.scheme)} for each in settings],
-        "layers": layers,
-        # For each quantizer of a group, the site's name and whether the others read its weight.
-        "shared": [
-            {paths[id(q)]: [site, at is not None] for q, at, site in group if id(q) in paths}
-            for group in groups.values()
-        ],
-    }
-
-
-class _Stored(Options):
-    def __init__(self, settings: dict[str, Settings]) -> None:
-        self._by_site = settings
-
-    def settings(self, site: Site) -> Settings | None:
-        return self._by_site.get(site.name)
+    served = {"served": target} if (target := vars(named[0][1]).get(SERVED)) else {}
+    return (
+        whole
+        | served
+        | {
+            "version": VERSION if whole else 1,
+            "settings": [vars(each) | {"scheme": str(each.scheme)} for each in settings],
+            "layers": layers,
+            # For each quantizer of a group, the site's name and whether the others read its weight.
+            "shared": [
+                {paths[id(q)]: [site, at is not None] for q, at, site in group if id(q) in paths}
+                for group in groups.values()
+            ],
+        }
+    )
 
 
 class _Again(Preparation):
@@ -89,7 +86,7 @@ class _Again(Preparation):
         self._cover_holders()
         by_name = self._finder.layers
         for name, sites in layers.items():
-            self._add_layer(name, layer := by_name[name], _Stored(sites))
+            self._add_layer(name, layer := by_name[name], BySite(sites))
             built = self.built[id(layer)][2] if id(layer) in self.built else ()
             for key in sites.keys() - {*built, OUTPUT_SLOT}:
                 raise ValueError(
@@ -136,7 +133,7 @@ def _targeting(models: Models[Any], named: Named, description: Mapping[str, Any]
         own = [settings[at] for at in graph["settings"]]
     for name in sorted(plan.turns.keys() - dict(named).keys()):
         raise ValueError(f"a model that has a target loads only as its own class, which has {name}")
-    preparation = Targeting(models.framework, models.rules, named, _Stored({}), target)
+    preparation = Targeting(models.framework, models.rules, named, BySite({}), target)
     for name, sites in layers.items():
         if sites:
             preparation.add_integer_layer(name, sites["weight"], sites.get("gradient"))
@@ -155,9 +152,11 @@ def prepare_as(
     layers = {name: stored[names[name]] for name, _ in named if names.get(name) in stored}
     if not layers:
         raise ValueError(f"the model has none of the layers that were prepared: {[*stored][:3]}")
-    preparation = _Again(models.framework, models.rules, named, _Stored({}))
+    preparation = _Again(models.framework, models.rules, named, BySite({}))
     preparation.add_described(layers)
     models._attach(model, named, preparation)
+    if "served" in description:
+        vars(model)[SERVED] = description["served"]
 
 
 def share_as(named: Named, names: Names, description: Mapping[str, Any]) -> None:

@@ -42,6 +42,16 @@ class Options:
         return Options({**self.values, **changes})
 
 
+class BySite(Options):
+    """Settings that are already chosen."""
+
+    def __init__(self, settings: dict[str, Settings]) -> None:
+        self._by_site = settings
+
+    def settings(self, site: Site) -> Settings | None:
+        return self._by_site.get(site.name)
+
+
 def included(include: object) -> tuple[dict[str, Any], set[str]]:
     """The value of each extra, and those that were asked for by name."""
     if not isinstance(include, str | Collection):

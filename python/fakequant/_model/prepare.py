@@ -18,6 +18,8 @@ from .options import Options, included
 from .patterns import Named
 from .preparation import Preparation, output_owners, prepared_already
 from .rules import Rules, checked
+from .servers import SERVERS
+from .serving import EXAMPLE, SERVED, Serving, server_for
 from .sites import distinct, table
 from .summary import Summary, summarize
 from .targeting import Targeting
@@ -145,6 +147,9 @@ class Models(Generic[_Layer]):
         this engine keeps in integers, by default in its usual schemes. It finds them by running
         `example`: an input, a tuple of the model's arguments, or a dict of its keywords.
 
+        In PyTorch, "compressed-tensors", "gguf", "bitsandbytes", and "onnxruntime" with weights in
+        blocks round what those engines load as codes, and need no example.
+
         Without one, the same call again prepares the layers that are new. After an error the model
         is unchanged.
         """
@@ -163,6 +168,19 @@ class Models(Generic[_Layer]):
         for name in graphs_in(named):
             raise prepared_already(name)
         overrides = {} if overrides is None else overrides
+        if server := server_for(self.framework, target, weight):
+            if outputs or share:
+                raise ValueError("a target decides what is rounded: drop outputs and share")
+            model_itself = self.framework.unwrapped(model)
+            named = self.named_layers(model_itself)
+            serving = Serving(self.framework, self.rules, named, options | extras, server)
+            serving.add_layers(overrides, exclude)
+            serving.check(sorted(asked))
+            self._attach(model_itself, named, serving)
+            vars(model_itself)[SERVED] = {"target": server.name, "left": serving.left}
+            if example is not None:
+                vars(model_itself)[EXAMPLE] = without_data(example)
+            return model
         if target is not None:
             if outputs or include or share:
                 raise ValueError(
@@ -185,7 +203,8 @@ class Models(Generic[_Layer]):
         self, name: str, example: Any, model: Any, values: dict[str, Any], *patterns: Any
     ) -> None:
         framework, model = self.framework, self.framework.unwrapped(model)
-        target = target_named(name, framework.graph_type._primitives.containers)
+        others = () if framework.quantizer_type._for_paddle else tuple(SERVERS)
+        target = target_named(name, framework.graph_type._primitives.containers, others)
         if example is None:
             raise ValueError("a target needs example=, a batch by which to find the model's graph")
         named = self.named_layers(model)
@@ -286,6 +305,8 @@ class Models(Generic[_Layer]):
         framework.open_shortcuts(named)
         for follow in self.followers:
             follow(named)
+        for key in SERVED, EXAMPLE:
+            vars(framework.unwrapped(model)).pop(key, None)
         for hook in {hook for row in rows for hook in row.quantizer._step_hooks}:
             hook._remove_if_idle()
         return model

@@ -14,6 +14,7 @@ from .framework import Framework
 from .patterns import Named, inside, join, lineage
 from .readers import read_in_float
 from .rules import REPLACED, Coverage, Rules
+from .serving import with_reasons
 from .sites import table, tensor_name
 from .targeting import obstacle
 
@@ -149,7 +150,7 @@ def _quantized(
 
 
 def summarize(framework: Framework, rules: Rules, named: Named) -> Summary:
-    found, layers = rules.survey(framework, named), dict(named)
+    found, layers = with_reasons(named, rules.survey(framework, named)), dict(named)
     quantized, idle, confirmed = _quantized(framework, named, found)
     islands, folded = dict[str, str](), set[int]()
     for at, graph in graphs_in(named).items():

@@ -290,6 +290,14 @@ def watching_products(hear: Callable[[Any, Any], None]) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
+def checkpoint_entries(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Under the names that transformers' files have, in which each expert is a layer."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    entries: dict[str, Any] = revert_weight_conversion(model, dict(state))
+    return entries
+
+
 def group_experts(layer: Any) -> None:
     """Has experts of transformers leave a loop over those that got tokens, which no trace takes."""
     config = vars(layer).get("config") if "has_gate" in vars(layer) else None

@@ -1,4 +1,4 @@
-"""The public face of ONNX export, which can be imported without the ONNX packages."""
+"""The public face of export, which can be imported without the packages that write files."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import _checks
 from .._io.files import PathLike
 from .._model.examples import arguments
+from .._model.serving import EXAMPLE, SERVED
 from .._model.targeting import sole_graph
 from ._prepare import MODELS, TORCH
 
@@ -50,16 +51,25 @@ def export_onnx(
 
 
 def export(model: nn.Module, path: PathLike, example: Any = None, **options: Any) -> None:
-    """Writes the file that the model's target runs in integers.
+    """Writes the file or folder of the model's target, whole or not at all.
 
-    `example` is as for `prepare`, and by default has the shapes of the one that it was given. The
-    options are `dynamic_shapes`, `input_names` and `output_names`, as for `export_onnx`.
+    For ONNX, `example` is as for `prepare`, and by default has the shapes of the one that it was
+    given. The options are `dynamic_shapes`, `input_names` and `output_names`, as for `export_onnx`.
+
+    A target that loads weights as codes also takes `tokenizer`, by default that of the place which
+    the model came from, and `overwrite=True`, without which it replaces nothing.
 
     Raises:
         ValueError: The model has no target, or a quantizer is turned off or has seen no data. No
             file is then written. The model never changes.
     """
     inner = TORCH.unwrapped(model)
+    if SERVED in vars(inner):
+        from ._served import write
+
+        return write(
+            inner, path, vars(inner).get(EXAMPLE) if example is None else example, **options
+        )
     if (graph := sole_graph(MODELS.named_layers(inner))) is None:
         raise ValueError("the model has no target: give prepare one, or call export_onnx")
     if (example := graph._example if example is None else example) is None:

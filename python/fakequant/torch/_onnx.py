@@ -29,7 +29,7 @@ from .._model.sites import find_quantizers
 from .._model.targeting import sole_graph
 from .._tensors.functional import Quantized
 from .._tensors.scales import Scales
-from . import _compat, _onnx_layers
+from . import _compat, _onnx_blocks, _onnx_layers
 from ._graph import PRIMITIVES
 from ._memory import check_memory
 from ._prepare import MODELS, TORCH
@@ -184,6 +184,7 @@ def _trace(
         model(*args, **kwargs)
     with _evaluating(model, sites, _Site.placeholder):
         inside = _onnx_layers.adapt(model)
+        _onnx_blocks.adapt(model)
         if graph:
             vars(graph)["_writer"] = Marking(PRIMITIVES)
         args, kwargs = _apart(example)

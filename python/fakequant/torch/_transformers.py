@@ -80,7 +80,7 @@ def _adapted(model: Any, adapter: str) -> tuple[Named, dict[str, str]]:
     return named, names
 
 
-def _add_to_json(path: Path, key: str, value: object) -> None:
+def add_to_json(path: Path, key: str, value: object) -> None:
     content = json.loads(path.read_bytes()) | {key: value}
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
@@ -108,7 +108,7 @@ def _add_to_adapter(model: Any, adapter: str, folder: Path, is_safe: bool) -> No
     else:
         entries = torch.load(path, weights_only=True)
         torch.save(entries | entry | _guard(model, entries), path)
-    _add_to_json(folder / "adapter_config.json", _ENTRY, True)
+    add_to_json(folder / "adapter_config.json", _ENTRY, True)
 
 
 def _load_adapter(model: Any, entries: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -163,7 +163,7 @@ def _save(model: Any, before: Callable[..., Any] | None, *args: Any, **kwargs: A
     else:
         _save_whole(model, functools.partial(save, *args, **kwargs))
         if model.should_save_on_this_rank(is_main):
-            _add_to_json(folder / "config.json", *GUARD)
+            add_to_json(folder / "config.json", *GUARD)
 
 
 def _save_whole(model: Any, save: Callable[..., Any]) -> None:

@@ -37,7 +37,10 @@ class Scaler {
                  : high_) {}
 
   double TensorScale(const Extremes& all) const {
-    return std::max(F(std::max(all.below, all.above) / F(top_ * 448)), 0x1p-120);
+    const double scale = std::max(F(std::max(all.below, all.above) / F(top_ * 448)), 0x1p-120);
+    if (scheme_.second_level != SecondLevel::kPowerOfTwo) return scale;
+    const double below = std::ldexp(1, std::ilogb(scale));
+    return below == scale ? scale : 2 * below;
   }
 
   // Of a symmetric scheme. For two levels, the block's own scale.

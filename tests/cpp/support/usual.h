@@ -57,6 +57,7 @@ inline std::vector<UsualJob> UsualJobs() {
                                            "nvfp4:" + draws};
   add(blocks, "", {{9, 272}, {7, 259}});
   add({"mxfp4", "in place nvfp4"}, "", {{5, 256}, {5, 37}}, 3);
+  add({"nvfp4:second_level=power_of_two"}, "", {{9, 272}});
   add({"mxfp8"}, "", {{70, 3880}, {67, 4099}});
   return jobs;
 }

@@ -107,6 +107,11 @@ def simulate(x, scheme, *, scale=None, range=None, zero_point=None, tensor_scale
     elif scheme.scale_format == E4M3 and scheme.second_level != "none":
         if tensor_scale is None:
             tensor_scale = scales.tensor_level(np.abs(finite).max(initial=0), top)
+            if scheme.second_level == "power_of_two":
+                fraction, exponent = np.frexp(tensor_scale)
+                with np.errstate(over="ignore"):
+                    power = np.ldexp(real(1), exponent - (fraction == 0.5))
+                tensor_scale = min(power, np.finfo(real).max)
         tensor_scale = real(tensor_scale)
         block_scale = scales.block_level(a, top, tensor_scale)
         scale = np.minimum(tensor_scale * block_scale, np.finfo(real).max)

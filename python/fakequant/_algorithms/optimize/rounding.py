@@ -16,7 +16,7 @@ from ..._tensors.functional import quantize
 from ..._tensors.scales import Scales
 from .gptq import Hessian
 from .statistics import Statistics
-from .weights import Host, Parameters, Tiles, Weight
+from .weights import TIED, Host, Parameters, Tiles, Weight
 
 _NO_TOKEN = "it saw no token"
 _HIDDEN = "no product with it can be seen"
@@ -64,6 +64,8 @@ class Rounding:
         self._moved: set[Weight] = set()
         # By the first quantizer of a group, what its weights share.
         self._shared: dict[int, Scales] = {}
+        # By a parameter's id and its tiles, so that tied weights keep one set of codes.
+        self._tied: dict[tuple[Any, ...], Scales] = {}
         # By name, why a weight got searched scales alone.
         self.scales_alone: dict[str, str] = {}
 
@@ -127,9 +129,14 @@ class Rounding:
             matrix, importance = _aim(weight, seen, hessian)
             start, is_free = self._start(weight, matrix, tiles)
             scales = _cast(start, np.float32)
+            own = getattr(weight.row.layer, weight.row.key)
+            if self._parameters.obstacle(weight.row.layer, weight.row.key) == TIED:
+                key = id(own), weight.row.part, weight.out_first, weight.rotation, tiles.scheme
+                is_free &= key not in self._tied
+                scales = self._tied.setdefault(key, scales)
             if is_free and (reason or "scales" in self._methods):
                 _core.search_scales(matrix, importance, tiles.scheme._native, scales)
-            dtype = np.float64 if dtype_name(weight.row.weight()) == "float64" else np.float32
+            dtype = np.float64 if dtype_name(own) == "float64" else np.float32
             pins.write(weight.quantizer, _cast(tiles.returned(scales), dtype))
             if not hessian:
                 return {}

@@ -22,6 +22,8 @@ from ..._scheme import Scheme
 from ..._tensors.arrays import Array, check_readable, dtype_name, numpy_dtype, to_array
 from ..._tensors.scales import Scales
 
+TIED = "it is tied to another tensor"
+
 
 class Weight:
     """A weight, or one expert of it, as (outputs, inputs)."""
@@ -146,7 +148,7 @@ class Parameters:
             for slot in slots:
                 key = id(slot.layer), slot.key
                 if len(slots) > 1 or id(slot.tensor) in contents.overlapping:
-                    self._reasons[key] = "it is tied to another tensor"
+                    self._reasons[key] = TIED
                 elif id(slot.layer) in read:
                     self._reasons[key] = "the model also reads it in float"
                 elif not slot.adapters:
