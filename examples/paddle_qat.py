@@ -25,3 +25,12 @@ for _ in range(100):
     optimizer.clear_grad()
 fqp.export(model, arguments.out, [paddle.static.InputSpec([None, 1, 8, 8])])
 
+config = inference.Config(f"{arguments.out}.pdmodel", f"{arguments.out}.pdiparams")
+config.enable_onednn()
+config.enable_onednn_int8()
+engine = inference.create_predictor(config)
+engine.get_input_handle(engine.get_input_names()[0]).copy_from_cpu(x[1500:].numpy())
+engine.run()
+served = engine.get_output_handle(engine.get_output_names()[0]).copy_to_cpu()
+accuracy = (served.argmax(1) == digits[1500:]).mean()
+print(f"Held-out accuracy in Paddle Inference: {accuracy:.1%}")

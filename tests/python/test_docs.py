@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
         "docs/packed.md",
         "docs/paddle.md",
         "docs/prepare.md",
+        "docs/serving.md",
         "docs/training.md",
         "docs/transformers.md",
     ],

@@ -1,14 +1,23 @@
-"""A few steps of each training example."""
+"""Each example, on a tiny model or for a few steps."""
 
 import math
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
+from serving import language_models
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+    ResNetConfig,
+    ResNetForImageClassification,
+)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # Where Debian's dataset-fashion-mnist puts it.
@@ -70,6 +79,35 @@ def test_language_model(run, tmp_path):
     table = run("language_model.py", text, "--model", tmp_path, "--context", 8, "--steps", 5)
     assert list(table) == ROWS
     assert all(1 < after < before < math.inf for before, after in table.values())
+
+
+def printed(script, *arguments):
+    command = [sys.executable, EXAMPLES / script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def test_paddle_qat(tmp_path):
+    assert float(printed("paddle_qat.py", "--out", tmp_path / "m").split()[-1].rstrip("%")) > 85
+
+
+def test_int8_engine(tmp_path):
+    config = ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
+    ResNetForImageClassification(config).save_pretrained(tmp_path)
+    output = printed("int8_engine.py", "--model", tmp_path, "--out", tmp_path / "m.onnx")
+    assert output.endswith("same bits: True\n")
+
+
+def test_four_bits(tmp_path):
+    language_models.language_model().save_pretrained(tmp_path)
+    language_models.tokenizer().save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text(language_models.TEXT, "utf-8")
+    assert "gptq" in printed(
+        "four_bits.py", text, "--model", tmp_path, "--out", tmp_path / "m.gguf"
+    )
+    kinds = {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    assert kinds == {"Q4_0", "Q8_0", "F32"}
 
 
 @pytest.mark.parametrize("script", ["depthwise.py", "fashion_mnist.py", "language_model.py"])

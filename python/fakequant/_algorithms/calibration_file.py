@@ -1,4 +1,4 @@
-"""Saves and loads a model's ranges. docs/training.md gives the file's layout."""
+"""Saves and loads a model's ranges. docs/files.md gives the file's layout."""
 
 import json
 

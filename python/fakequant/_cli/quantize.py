@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> str:
     if not (find_spec("torch") and find_spec("transformers")):
-        raise ImportError("quantize needs torch and transformers: pip install 'fakequant[gguf]'")
+        raise ImportError("quantize needs torch and transformers: pip install torch transformers")
     # Only now, since the other commands need no framework.
     result = importlib.import_module("fakequant.torch._quantize").quantize(arguments)
     if arguments.json:

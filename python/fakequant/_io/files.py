@@ -166,11 +166,10 @@ def check_new(path: PathLike, overwrite: bool) -> None:
 
 
 @contextmanager
-def atomic_folder(path: PathLike, first: str, stale: str) -> Iterator[Path]:
-    """Yields an empty folder, whose files then go into the one at `path`: all of them or none.
+def atomic_folder(path: PathLike, first: str, stale: str | None) -> Iterator[Path]:
+    """As `atomic_path` for the file `first` in the folder at `path`, which it makes if need be.
 
-    The file `first`, by which a reader knows the folder, comes last. Earlier files that match
-    the pattern `stale` go, and any others stay.
+    Earlier files that match the pattern `stale` go, and any others stay.
     """
     folder = as_path(path)
     with _writing(path), ExitStack() as undo:
@@ -178,10 +177,10 @@ def atomic_folder(path: PathLike, first: str, stale: str) -> Iterator[Path]:
             each.mkdir()
             undo.callback(each.rmdir)
         with atomic_path(folder / first) as draft:
-            yield draft.parent
+            yield draft
             new = {each.name for each in draft.parent.iterdir()}
         undo.pop_all()
-        for each in folder.glob(stale):
+        for each in folder.glob(stale) if stale else ():
             if each.name not in new:
                 each.unlink()
 

@@ -58,6 +58,8 @@ class Server:
     takes_experts: bool = False
     takes_head: bool = False
     needs_transformers: bool = True
+    # The classes of the models that it has, if not all.
+    models: Sequence[str] = ()
 
     def scheme(self, scheme: Scheme, role: str, known: Sequence[str], dtype: str) -> Scheme:
         """The user's, as the engine computes it. Raises ValueError unless it is one of `known`."""
@@ -120,7 +122,13 @@ _ALL = (
         has_negative_scales=False,
         takes_experts=True,
     ),
-    Server("gguf", _GGUF, extras={"embedding": ("q8_0", *_GGUF)}, takes_head=True),
+    Server(
+        "gguf",
+        _GGUF,
+        extras={"embedding": ("q8_0", *_GGUF)},
+        takes_head=True,
+        models=[f"{each}ForCausalLM" for each in ("Llama", "Mistral", "Qwen2", "Qwen3")],
+    ),
     Server("bitsandbytes", ("nf4",)),
     Server(
         "onnxruntime",

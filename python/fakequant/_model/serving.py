@@ -48,6 +48,8 @@ class Serving(Preparation):
             raise ValueError(
                 f"{server.name} needs a model of transformers, got {type(model).__name__}"
             )
+        if server.models and (kind := type(model).__name__) not in server.models:
+            raise ValueError(f"{server.name} covers {', '.join(server.models)}, and not {kind}")
         for name, layer in named:
             if isinstance(layer, Derived):
                 raise prepared_already(name)

@@ -14,6 +14,7 @@ from .._export.deployed import DeployedSite
 from .._io import bits
 from .._scheme import Scheme
 from .._tensors.functional import Quantized
+from .._tensors.scales import Scales
 from . import _checkpoints, _compat
 from ._served import Job
 
@@ -100,21 +101,20 @@ def _entries(q: Quantized, format: str, dtype: torch.dtype) -> Iterator[tuple[st
 
 def _matrices(job: Job, name: str) -> Iterator[tuple[str, Quantized]]:
     """By the file's names, in which each projection of each expert is a weight of its own."""
-    sites = job.sites[name]
-    if sites[0].row.part is None:
-        yield (
-            next(iter(_compat.checkpoint_entries(job.model, {name: torch.zeros(1, 1)}))),
-            sites[0].codes().quantized,
-        )
-        return
-    parts = [each.codes().quantized for each in sites]
+    parts = [each.codes().quantized for each in job.sites[name]]
     count = len(parts[0].codes)
+    # The numbers of the rows show where transformers puts each.
     rows = torch.arange(len(parts) * count).reshape(len(parts), count, 1)
+    rows = rows[0] if job.sites[name][0].row.part is None else rows
     for key, taken in _compat.checkpoint_entries(job.model, {name: rows}).items():
-        if taken.ndim != 2:
-            raise ValueError("transformers' files do not keep these experts apart. Exclude them.")
-        q, own = parts[int(taken[0]) // count], taken.flatten().numpy() % count
-        yield key, replace(q, codes=q.codes[own], scale=q.scale[own] if q.scale.ndim else q.scale)
+        q, own = parts[int(taken.min()) // count], taken.flatten().numpy() % count
+        is_whole = np.array_equal(own, np.arange(count))
+        if taken.shape[1:] != (1,) or (isinstance(q.scheme.block, tuple) and not is_whole):
+            raise ValueError("transformers' files have it in another layout. Exclude it.")
+        by_row = {
+            k: each[own] for k, each in Scales.of(q).given().items() if each.ndim and not is_whole
+        }
+        yield key, q if is_whole else replace(q, codes=q.codes[own], **by_row)
 
 
 def _range(site: DeployedSite, dtype: torch.dtype) -> tuple[str, Tensor] | None:
@@ -127,6 +127,13 @@ def _range(site: DeployedSite, dtype: torch.dtype) -> tuple[str, Tensor] | None:
 
 def _cache(job: Job, entries: dict[str, Tensor]) -> QuantizationArgs | None:
     sites = {name: own[0] for name, own in job.sites.items() if name.endswith("_cache")}
+    kinds = {type(job.model.get_submodule(name.rpartition(".")[0])).__name__ for name in sites}
+    for name, each in job.model.named_modules():
+        if (
+            type(each).__name__ in kinds
+            and not {f"{name}.key_cache", f"{name}.value_cache"} <= sites.keys()
+        ):
+            raise ValueError(f"cannot export {name}: the engine rounds every cache or none")
     for name, site in sites.items():
         layer, _, kind = name.rpartition(".")
         _, scale = _range(site, job.model.dtype) or ("", torch.ones(1))
@@ -143,11 +150,12 @@ def write(job: Job) -> None:
         layer, dtype = name.rpartition(".")[0], site.row.weight().dtype
         inputs = job.sites.get(f"{layer}.input", [None])[0]
         format = _format(site.scheme, inputs is not None)
+        kept = inputs and _range(inputs, dtype)
         with site.naming():
             for key, q in _matrices(job, name):
                 entries |= {key + end: each for end, each in _entries(q, format, dtype)}
-        if inputs and (kept := _range(inputs, dtype)):
-            entries[f"{key.removesuffix('weight')}input{kept[0]}"] = kept[1]
+                if kept:
+                    entries[f"{key.removesuffix('weight')}input{kept[0]}"] = kept[1].clone()
         new = QuantizationScheme(
             targets=[],
             weights=_arguments(site),

@@ -14,12 +14,12 @@ from .._tensors.arrays import Array, to_array
 from ._checkpoints import float_entries
 from ._served import Job
 
-# By the class of a model.
+# By transformers' name for it.
 _ARCHITECTURES = {
-    "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,
-    "MistralForCausalLM": gguf.MODEL_ARCH.LLAMA,
-    "Qwen2ForCausalLM": gguf.MODEL_ARCH.QWEN2,
-    "Qwen3ForCausalLM": gguf.MODEL_ARCH.QWEN3,
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
 _FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -28,9 +28,10 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 def check(model: Any, tokenizer: Any = None) -> None:
     """Raises ValueError if llama.cpp would compute something else."""
     config, kind = model.config, type(model).__name__
-    if kind not in _ARCHITECTURES:
-        raise ValueError(f"gguf covers {', '.join(_ARCHITECTURES)}, and not {kind}")
-    is_llama, rope = _ARCHITECTURES[kind] == gguf.MODEL_ARCH.LLAMA, config.rope_parameters
+    is_llama, rope = (
+        _ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA,
+        config.rope_parameters,
+    )
     oddities = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         f"{rope['rope_type']} rotary scaling": rope["rope_type"]
@@ -105,7 +106,7 @@ def write(job: Job) -> None:
     check(model)
     if job.tokenizer is None:
         raise ValueError("a GGUF file holds its tokenizer, and the model has none: pass tokenizer=")
-    architecture, width = _ARCHITECTURES[type(model).__name__], _head_width(model)
+    architecture, width = _ARCHITECTURES[model.config.model_type], _head_width(model)
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     writer = gguf.GGUFWriter(job.path, gguf.MODEL_ARCH_NAMES[architecture])
     _describe(writer, model)

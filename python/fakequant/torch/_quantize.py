@@ -3,7 +3,7 @@
 import argparse
 import math
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,15 @@ from .._model.serving import SERVED
 from .._model.sites import table
 from . import calibrate, enable_quantization, export, optimize, prepare
 from ._prepare import MODELS
-from ._served import writer_of
+from ._served import draft_of, writer_of
 
 _HELD_OUT = 4
 # No tokenizer makes fewer tokens of ordinary text, so the rest of a long file is not read.
 _CHARACTERS_PER_TOKEN = 32
+
+
+class _Rehearsed(Exception):
+    """Takes a draft back."""
 
 
 class _WideProducts(TorchFunctionMode):
@@ -88,6 +92,9 @@ def quantize(arguments: argparse.Namespace) -> dict[str, Any]:
     if source.exists() and out.exists() and source.samefile(out):
         raise ValueError(f"cannot write {out}: it is the model itself")
     check_new(out, arguments.overwrite)
+    # So that no work is done for a model that cannot be saved.
+    with suppress(_Rehearsed), draft_of(target, out):
+        raise _Rehearsed
     writer, text = writer_of(target), None if arguments.data is None else _text(arguments)
     server, options = SERVERS[target], {"trust_remote_code": arguments.trust_remote_code}
     scheme = arguments.scheme or server.weights[0]
@@ -101,11 +108,11 @@ def quantize(arguments: argparse.Namespace) -> dict[str, Any]:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
     if getattr(model.config, "quantization_config", None):
         raise ValueError(f"{name} is quantized already")
-    if hasattr(writer, "check"):
-        writer.check(model, tokenizer)
     size = sum(each.nbytes for each in model.parameters())
     include = {"embedding": arguments.embedding} if arguments.embedding else ()
     prepare(model, scheme, arguments.activation, include=include, target=target)
+    if hasattr(writer, "check"):
+        writer.check(model, tokenizer)
     has_ranges = any(row.quantizer._keeps_range() for row in table(MODELS.named_layers(model)))
     if has_ranges and text is None:
         raise ValueError(f"--activation {arguments.activation} keeps a range, so it needs --data")

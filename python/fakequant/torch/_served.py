@@ -1,6 +1,7 @@
 """Writes a model for an engine that loads its weights as codes."""
 
 import importlib
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,9 +57,18 @@ def writer_of(target: str) -> Any:
     return importlib.import_module(f".{writer.module}", __package__)
 
 
-def is_one_file(target: str, path: PathLike) -> bool:
+def _is_one_file(target: str, path: PathLike) -> bool:
     suffix = Path(WRITERS[target].first).suffix
     return suffix != ".json" and as_path(path).suffix.lower() == suffix
+
+
+def draft_of(target: str, path: PathLike) -> AbstractContextManager[Path]:
+    """Yields where the target's first file is to be written."""
+    first = WRITERS[target].first
+    if _is_one_file(target, path):
+        return atomic_path(path)
+    # Earlier weights in other shards would be loaded in place of the new ones.
+    return atomic_folder(path, first, "model*.safetensors*" if first == "config.json" else None)
 
 
 def _own_tokenizer(model: Any) -> Any:
@@ -109,14 +119,11 @@ def write(
     check_new(path, _checks.flag("overwrite", overwrite))
     writer, sites = writer_of(target), _sites(model, target)
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
-    if is_one_file(target, path):
-        with atomic_path(path) as draft:
-            writer.write(Job(model, sites, draft, tokenizer, example, options))
-        return
-    with atomic_folder(path, WRITERS[target].first, "model*.safetensors*") as folder:
-        writer.write(Job(model, sites, folder / WRITERS[target].first, tokenizer, example, options))
-        if target != "gguf":
-            if hasattr(model, "config") and not (folder / "config.json").exists():
-                model.config.save_pretrained(folder)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
+    with draft_of(target, path) as draft:
+        writer.write(Job(model, sites, draft, tokenizer, example, options))
+        if target == "gguf" or _is_one_file(target, path):
+            return
+        if hasattr(model, "config") and target == "onnxruntime":
+            model.config.save_pretrained(draft.parent)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft.parent)

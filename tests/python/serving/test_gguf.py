@@ -82,6 +82,13 @@ def test_llama_cpp_gives_our_tokens_and_perplexity(kind, splitter, scheme, optio
     assert theirs == pytest.approx(float(ours), rel=0.02)
 
 
+def test_overwriting_keeps_a_folders_other_files(tmp_path):
+    language_model().save_pretrained(tmp_path)
+    model = fqt.prepare(language_model(), target="gguf")
+    fqt.export(model, tmp_path, tokenizer=tokenizer(), overwrite=True)
+    assert {"model.safetensors", "model.gguf"} < {each.name for each in tmp_path.iterdir()}
+
+
 def test_other_architectures_and_tokenizers_are_refused_by_name(tmp_path):
     words = Tokenizer(models.WordLevel({"a": 0}))
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}

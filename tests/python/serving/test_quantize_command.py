@@ -64,6 +64,7 @@ def test_without_data_it_searches_scales(quantize, tmp_path):
         (["--scheme", "int8", "--activation", "int8"], {"data": None}, "needs --data"),
         ([], {"data": "absent"}, "cannot read"),
         ([], {"data": "model/model.safetensors"}, "as UTF-8"),
+        ([], {"out": "text.txt/out"}, "cannot write"),
         (["--overwrite"], {"out": "model"}, "it is the model itself"),
     ],
 )

@@ -114,6 +114,9 @@ def test_the_caches_scales(tmp_path):
     assert len(ours.keys.unique()) < 256
     assert_close(ours.keys, theirs.keys, 1e-6)
     assert_close(ours.values, theirs.values, 1e-6)
+    model.model.layers[0].self_attn.key_cache_quantizer.enabled = False
+    with pytest.raises(ValueError, match="every cache or none"):
+        fqt.export(model, tmp_path / "part")
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
