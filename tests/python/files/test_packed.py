@@ -203,7 +203,7 @@ def test_a_refusal_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("key", "old", "new", "message"),
     [
-        ("fakequant.version", "1", "4", "needs a newer fakequant"),
+        ("fakequant.version", "1", "99", "needs a newer fakequant"),
         ("fakequant.kind", "packed", "other", "not a 'packed' file"),
         ("tensors", "[3, 35]", f"[{2**40}, {2**40}]", "'plain' must be float32 of shape"),
         ("tensors", '"scheme": "int8"', '"scheme": "int7"', r"must be uint8 of shape \(92,\)"),

@@ -181,7 +181,7 @@ def test_to_static_trains_and_jit_save_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weight": "int4:block=32"}, "prepare 0: onnxruntime cannot run the weight scheme"),
+        ({"weight": "int12:axis=out"}, "prepare 0: onnxruntime cannot run the weight scheme"),
         ({"overrides": {"8": {"weight": "float8_e4m3fn"}}}, "prepare 8: .* weight scheme"),
         ({"weight": "int8:axis=in"}, "per tensor or with axis=out"),
         ({"weight": "int8"}, "prepare 0: 1 is folded into it"),
