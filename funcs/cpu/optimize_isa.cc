@@ -22,7 +22,7 @@ FQ_INLINE void Put(float* lanes, int64_t packet, V values) {
 }
 
 struct NoDraws {
-  FQ_INLINE void Draw(BitsOf<V> (&draws)[kPackets]) const {
+  static FQ_INLINE void Draw(BitsOf<V> (&draws)[kPackets]) {
     FQ_EACH(i, kPackets) draws[i] = BitsOf<V>{};
   }
 };
