@@ -142,8 +142,10 @@ build/llama.cpp/bin/llama-perplexity:
 bench-gguf: .venv/test.installed llama.cpp build
 	$(IN_VENV) python benchmarks/bench_gguf.py "$(WIKITEXT)" build/llama.cpp/bin
 
+# Paddle runs ldd when it is imported.
 api: .venv/test.installed build
-	$(IN_VENV) pdoc -d google -o build/api fakequant fakequant.torch fakequant.paddle
+	$(IN_VENV) PDOC_ALLOW_EXEC=1 pdoc -d google -o build/api \
+	  fakequant fakequant.torch fakequant.paddle
 
 lint: lint-python lint-cpp
 
