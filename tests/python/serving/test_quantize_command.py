@@ -5,6 +5,7 @@ import resource
 import signal
 
 import gguf
+import onnxruntime
 import pytest
 import torch
 from fakequant._cli.main import main
@@ -99,3 +100,20 @@ def test_a_full_disk_leaves_nothing(quantize, tmp_path, target):
     assert status == 1
     assert "cannot write" in printed
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model", "text.txt"]
+
+
+def test_ctrl_c_after_the_weights_leaves_nothing(quantize, tmp_path, monkeypatch):
+    def interrupt(_, folder):
+        assert (folder / "model.safetensors").exists()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(type(tokenizer()), "save_pretrained", interrupt)
+    assert quantize("--target", "compressed-tensors", data=None)[0] == 128 + signal.SIGINT
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model", "text.txt"]
+
+
+def test_onnx_runtime_gets_a_folder_with_the_tokenizer(quantize, tmp_path):
+    assert quantize("--target", "onnxruntime", data=None)[0] == 0
+    session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
+    assert "past_key_values.0.key" in [each.name for each in session.get_inputs()]
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("a") == tokenizer().encode("a")
