@@ -41,6 +41,13 @@ def forget_failed_traces():
         compat.forget_failed_traces()
 
 
+@pytest.fixture(autouse=True)
+def forget_compiled_graphs():
+    """Or earlier tests would count towards torch.compile's limit of eight graphs a function."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
+
+
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

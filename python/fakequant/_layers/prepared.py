@@ -165,6 +165,8 @@ def _rounding_forward(plain: Any, anchors: tuple[Anchor, ...], run: Run | None) 
             y = _rounded_first(getattr(self, slot), y)
         return y
 
+    # torch.compile keeps eight graphs for a code object, which all classes would otherwise share.
+    forward.__code__ = forward.__code__.replace()
     # Exporters match inputs to it. Not functools.wraps: to_static would convert what that wraps.
     vars(forward)["__signature__"] = signature
     return forward

@@ -29,7 +29,6 @@ def test_a_compiled_model_trains_as_an_eager_one(deferred, options):
         model.eval()
         return state_of(TORCH, model), gradients_of(TORCH, model), call(images(TORCH)).tolist()
 
-    torch.compiler.reset()
     assert train(compiled=True) == train(compiled=False)
 
 

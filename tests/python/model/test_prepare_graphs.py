@@ -107,7 +107,6 @@ def test_torch_compile_follows_prepare_and_unprepare(options):
         def forward(self, x):
             return self[0](x) + self[0][-1](self[0][:-1](x))
 
-    torch.compiler.reset()
     model, x = Model(network(TORCH)), images(TORCH)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     plain = compiled(x)
@@ -123,3 +122,10 @@ def test_torch_exports_a_bare_layer_by_its_own_arguments():
     shapes = {"input": {0: torch.export.Dim("batch")}}
     program = torch.export.export(layer, (x,), dynamic_shapes=shapes)
     assert torch.equal(program.module()(x[:2]), layer(input=x[:2]))
+
+
+def test_each_kind_of_layer_has_its_own_share_of_compiled_graphs():
+    x = images(TORCH)
+    for index in range(torch._dynamo.config.recompile_limit + 1):
+        layer = fqt.prepare(type(f"Kind{index}", (torch.nn.Conv2d,), {})(4, 2, 3), "int4")
+        assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))

@@ -24,8 +24,7 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+def no_autograd_cache():
     # A cached graph would hide a change to the formulas inside an operator.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield

@@ -231,7 +231,6 @@ def test_compiles_whole_for_training_and_evaluation():
     # More layers of the same kind would only take longer.
     fqt.prepare(eager, "int4:block=16", "int8", exclude=["*.[kvo]_proj", "*.lm_head"])
     model = copy.deepcopy(eager)
-    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     train_once(compiled), train_once(eager)
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
