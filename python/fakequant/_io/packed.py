@@ -1,4 +1,4 @@
-"""Packed codes and scales in a safetensors file. docs/packed.md gives the layout."""
+"""Packed codes and scales in a safetensors file. docs/files.md gives the layout."""
 
 import json
 import math

@@ -22,6 +22,7 @@ from ._prepare import MODELS
 from ._served import draft_of, writer_of
 
 _HELD_OUT = 4
+_ROWS = 2048
 # No tokenizer makes fewer tokens of ordinary text, so the rest of a long file is not read.
 _CHARACTERS_PER_TOKEN = 32
 
@@ -34,10 +35,16 @@ class _WideProducts(TorchFunctionMode):
     """Most processors take ten times as long for a product in half precision."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.nn.functional.linear or kwargs:
+        if func is not torch.nn.functional.linear or kwargs or args[1].ndim != 2:
             return func(*args, **kwargs or {})
-        wide: list[Any] = [each if each is None else each.float() for each in args]
-        return func(*wide).to(args[0].dtype)
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else None
+        wide, y = x.float(), x.new_empty(*x.shape[:-1], len(weight))
+        # In parts, since a head in float32 can be as large as the rest of the model.
+        for at in range(0, len(weight), _ROWS):
+            rows = slice(at, at + _ROWS)
+            own = None if bias is None else bias[rows].float()
+            y[..., rows] = func(wide, weight[rows].float(), own)
+        return y
 
 
 def _text(arguments: argparse.Namespace) -> str:

@@ -87,6 +87,38 @@ def test_a_later_layer_makes_up_for_an_earlier_one(f):
 
 
 @each_framework
+def test_the_refit_before_a_skip_is_weighted_least_squares(f):
+    """It is wide enough for several strips and panels, and its bias is not to be refitted."""
+
+    class Block(f.Layer):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = f.nn.Linear(WIDTH, 400), f.nn.Linear(400, WIDTH)
+
+        def forward(self, x):
+            return x + self.down(self.up(x).tanh())
+
+    def build():
+        return filled(f, f.nn.Sequential(Block(), f.nn.LayerNorm(WIDTH)))
+
+    plain, data = build()[0], rows(f)
+    model = f.q.prepare(build(), "int3:axis=out", overrides={"0.down": {"weight": "int16"}})
+    optimized(f, model, data, "gptq")
+    as_rows = (lambda w: w) if f is TORCH else np.transpose
+    weight, hessian, pull = as_rows(f.array(plain.down.weight)).astype(np.float64), 0, 0
+    for batch in data:
+        ours, theirs = (np.tanh(result(f, each.up, batch)) for each in (model[0], plain))
+        sizes = np.square(result(f, plain, batch)).mean(1, keepdims=True)
+        weighted = (ours / (sizes + 1e-4 * np.median(sizes))).astype(np.float64)
+        hessian, pull = hessian + weighted.T @ ours, pull + weighted.T @ (theirs - ours) @ weight.T
+    energy = np.diag(hessian)
+    hessian += np.diag((0.005 + 2.5 * 400 / 512) * (0.3 * energy + 0.7 * np.median(energy)))
+    change = np.linalg.solve(hessian, pull).T
+    found = as_rows(f.array(model[0].down.weight)) - weight
+    assert np.linalg.norm(found - change) < 0.01 * np.linalg.norm(change)
+
+
+@each_framework
 @pytest.mark.parametrize("method", ["awq", "smooth"])
 def test_folds_are_found_by_what_runs_and_keep_the_float_result(f, method):
     model, x = f.q.prepare(blocks(f), "int4:block=16", "int4:block=-1"), rows(f, 1, key=9)[0]

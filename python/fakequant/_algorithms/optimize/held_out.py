@@ -1,8 +1,9 @@
 """Measures a model's error on batches that `optimize` does not use, and can take it back."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -26,37 +27,43 @@ _VALUES = 2**18
 
 
 class _Rounded:
-    """A weight's codes, packed: its float values would double the model's memory."""
+    """A weight's packed codes and its scales, in a file: they would add a third to the model."""
 
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: Weight, file: IO[bytes]) -> None:
         with naming("optimize", weight.name):
             codes = codes_of(weight.quantizer, weight.row.weight())
-        q = codes.quantized
-        self._format, self._shape = q.scheme._native.format, q.codes.shape
-        self._stream = bits.pack(q.codes, self._format)
-        self.scales = Scales(**{name: each.copy() for name, each in Scales.of(q).given().items()})
-        self._codes = codes._replace(
-            quantized=replace(q, codes=self._stream, **self.scales.given())
-        )
+        q, self._file, self._at = codes.quantized, file, file.tell()
+        arrays = Scales.of(q).given() | {"codes": bits.pack(q.codes, q.scheme._native.format)}
+        for each in arrays.values():
+            np.save(file, each)
+        self._shape = q.codes.shape
+        self._fields: dict[str, Any] = dict.fromkeys(arrays)
+        self._codes = codes._replace(quantized=replace(q, **self._fields))
 
-    def values(self) -> Array:
-        codes = bits.unpack(self._stream, int(np.prod(self._shape)), self._format)
-        whole: Codes = self._codes
-        return whole._replace(
-            quantized=replace(whole.quantized, codes=codes.reshape(self._shape))
-        ).values()
+    def codes(self) -> Codes:
+        self._file.seek(self._at)
+        q, arrays = self._codes.quantized, {name: np.load(self._file) for name in self._fields}
+        codes = bits.unpack(arrays["codes"], math.prod(self._shape), q.scheme._native.format)
+        arrays["codes"] = codes.reshape(self._shape)
+        return self._codes._replace(quantized=replace(q, **arrays))
 
 
 class HeldOut:
     def __init__(
-        self, runner: Runner, hosts: list[Host], parameters: Parameters, batches: list[Any]
+        self,
+        runner: Runner,
+        hosts: list[Host],
+        parameters: Parameters,
+        batches: list[Any],
+        file: IO[bytes],
     ) -> None:
+        """`file` is for scratch."""
         self._runner, self._parameters, self._batches = runner, parameters, batches
         self._hosts = {id(each.layer): each for each in hosts}
         set_float(runner.quantizers, True)
         self._reference = self._results(checks=True)
         self._before = self._error()
-        self._weights = {each: _Rounded(each) for host in hosts for each in host.weights}
+        self._weights = {each: _Rounded(each, file) for host in hosts for each in host.weights}
         inputs = (host.input_quantizer for host in hosts)
         self._inputs = {each: each._read_state() for each in inputs if each is not None}
         self._shifts = {each: to_array("it", each.bias_shifts).copy() for each in runner.graphs}
@@ -116,11 +123,11 @@ class HeldOut:
             quantizers = [*(each.quantizer for each in self._weights), *self._inputs]
             undo.enter_context(all_or_nothing(quantizers))
             for weight, old in self._weights.items():
-                pins.write(weight.quantizer, old.scales)
+                pins.write(weight.quantizer, Scales.of(old.codes().quantized))
             for host in self._hosts.values():
                 own = (e for e in host.weights if not parameters.obstacle(e.row.layer, e.row.key))
                 write_weights(
-                    parameters, {each: self._weights[each].values() for each in own}, undo
+                    parameters, {each: self._weights[each].codes().values() for each in own}, undo
                 )
             for slot, values in self._folded.values():
                 parameters.assign(slot, values, undo)

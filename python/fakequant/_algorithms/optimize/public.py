@@ -1,6 +1,7 @@
 """The public function that makes rounded weights lose less."""
 
 import math
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -110,11 +111,12 @@ class Optimizing(Generic[_Layer]):
         errors: list[tuple[float, float] | None] = [None]
 
         def work() -> None:
-            with runner.attached():
-                if chosen or not data:
+            if chosen or not data:
+                with runner.attached():
                     return driver.run(data, bar.update)
+            with runner.attached(), tempfile.TemporaryFile() as file:
                 count = max(len(data) // 16, 1)
-                check = HeldOut(runner, hosts, parameters, data[-count:])
+                check = HeldOut(runner, hosts, parameters, data[-count:], file)
                 driver.before_fold = check.remember
                 driver.run(data[:-count] or data, bar.update)
                 errors[0] = check.finish()

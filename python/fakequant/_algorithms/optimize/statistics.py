@@ -1,6 +1,6 @@
 """Sums over a layer's inputs, on the model's device."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,10 +53,6 @@ def _plus(total: Tensor, new: Tensor) -> Tensor:
     return new if total is None else total.add_(new)
 
 
-def _array(x: Tensor) -> Array:
-    return to_array("it", x).astype(np.float64)
-
-
 class Skip(NamedTuple):
     """What a layer's result is added to in each model, and that result in the float one."""
 
@@ -74,10 +70,11 @@ class Statistics:
         self.count = 0
         self._energy: Tensor = None
         self._strips: dict[int, Tensor] = {}
-        # X'(F - X), or for one weight X' times the error of its result.
+        # X'(F - X). For one weight W, X' times the error of its result, or before a skip times the
+        # result that it should give, which spares a product with W.
         self._cross: Tensor = None
         self._matrix: Tensor = None
-        self._is_paired = True
+        self._is_paired, self._is_aimed = True, False
 
     def add(self, x: Tensor, reference: Tensor, skip: Skip | None) -> None:
         """F may be None."""
@@ -89,28 +86,32 @@ class Statistics:
                 self._energy = _plus(self._energy, (x * x).sum(1))
                 return
             if self._is_paired:
-                x = self._compare(x, reference - x, skip)
+                x = self._compare(x, reference, skip)
             across, width = x.moveaxis(1, 2), -(-columns // max(min(columns // _STRIP, 8), 1))
             for at in range(0, columns, width):
                 product = across[:, at:] @ x[:, :, at : at + width]
                 self._strips[at] = _plus(self._strips.get(at), product)
 
-    def _compare(self, x: Tensor, error: Tensor, skip: Skip | None) -> Tensor:
+    def _compare(self, x: Tensor, reference: Tensor, skip: Skip | None) -> Tensor:
         """Returns x, with each row as much as it counts."""
         (groups, count, columns), (first, *others) = x.shape, self.weights
         is_narrow = 2 * np.prod(first.shape) < groups * columns**2
         if self._cross is None and not others and (skip or is_narrow):
             matrix = first.matrix().reshape(groups, -1, columns)
             self._matrix = self._primitives.tensor(matrix, x).moveaxis(1, 2)
-        if self._matrix is not None:
-            error = error @ self._matrix
-        if self._matrix is not None and skip:
+            self._is_aimed = skip is not None
+        if self._is_aimed and skip:
             # A norm follows, to which a small token's error is as large as a great one's.
             sizes = (skip.reference + skip.result).reshape([1, count, -1]).square().mean(2, True)
             shares = (sizes + (1e-4 * sizes.median() + 1e-20)).rsqrt()
-            x = x * shares
-            error = error.add_((skip.reference - skip.rounded).reshape(error.shape)) * shares
-        self._cross = _plus(self._cross, x.moveaxis(1, 2) @ error)
+            wanted = skip.result + (skip.reference - skip.rounded)
+            if (bias := first.row.layer.bias) is not None:
+                wanted = wanted - self._primitives.cast(bias, "float32")
+            x, other = x * shares, wanted.reshape([1, count, -1]) * shares
+        else:
+            other = reference if self._is_aimed else reference - x
+            other = other if self._matrix is None else other @ self._matrix
+        self._cross = _plus(self._cross, x.moveaxis(1, 2) @ other)
         return x
 
     def hessian(self) -> Array:
@@ -118,21 +119,26 @@ class Statistics:
         groups, columns, _ = self._strips[0].shape
         whole = np.empty((groups, columns, columns))
         for at, strip in self._strips.items():
-            values, end = _array(strip) / self.count, at + strip.shape[2]
+            values, end = to_array("it", strip), at + strip.shape[2]
             whole[:, at:end, at:], whole[:, at:, at:end] = values.swapaxes(1, 2), values
+        whole /= self.count
         return whole
 
     def energy(self) -> Array:
         if self._is_full:
-            return np.concatenate([_array(e).diagonal(0, 1, 2) for e in self._strips.values()], 1)
-        return _array(self._energy)
+            parts = [to_array("it", each).diagonal(0, 1, 2) for each in self._strips.values()]
+            return np.concatenate(parts, 1, dtype=np.float64)
+        return to_array("it", self._energy).astype(np.float64)
 
     def pull(self, matrix: Array) -> Array | None:
         """The mean of its result's error times X. Both are (groups, outputs, inputs)."""
         if not self._is_paired or self._cross is None:
             return None
-        cross: Any = to_array("it", self._cross) / np.float32(self.count)
-        found: Array = (
-            cross.swapaxes(1, 2) if self._matrix is not None else matrix @ cross.swapaxes(1, 2)
-        )
+        cross: Array = to_array("it", self._cross).swapaxes(1, 2)
+        found = matrix @ cross if self._matrix is None else cross.copy()
+        for at, strip in self._strips.items() if self._is_aimed else ():
+            values, end = to_array("it", strip), at + strip.shape[2]
+            found[..., at:end] -= matrix[..., at:] @ values
+            found[..., end:] -= matrix[..., at:end] @ values[:, end - at :].swapaxes(1, 2)
+        found /= self.count
         return found
