@@ -1,4 +1,13 @@
-"""Exact, fast fake quantization for NumPy arrays and for Paddle and PyTorch tensors."""
+"""Exact, fast fake quantization for NumPy arrays and for Paddle and PyTorch tensors.
+
+Tensors are float16, bfloat16, float32 or float64, of any rank and strides, and a result has x's
+kind, dtype and shape. `out` may be x itself, but may not partly overlap it. Sparse, nested, masked,
+lazy and freed tensors are refused; in PyTorch a sparse gradient is made dense.
+
+A wrong value raises ValueError and a wrong type TypeError, before `out` is touched. Two faults lie
+in the data: a bad given scale, and a NaN that `quantize` has no code for. A GPU would have to wait
+to raise them, so it writes NaN for the group.
+"""
 
 from importlib.metadata import version as _version
 

@@ -62,6 +62,16 @@ class Calibrator:
     `method` is "abs_max", "percentile" (by default 99.99), "mse" or "kl". NaN and inf are left out.
     The result does not depend on how the data is ordered, or shared among calibrators that are then
     merged. A calibrator can be pickled, and used from several threads and after a fork.
+
+    The scheme has one scale for the tensor or for each channel, or a tensor scale. Under
+    `scale_rule=mean` it takes only "abs_max" and "mse". A channel with no finite value gets the
+    range 0. A torch tensor is counted on its GPU, and a Paddle one on the host.
+
+    The state is a histogram of 16 KiB for each channel, or 32 for an asymmetric "percentile", and
+    may take 4 GiB in all. "percentile" has 64 bins in each of 32 octaves, and "mse" 128 in each of
+    8, for each sign. Fewer than 128 channels share 4096 octaves, so a single range spans all of
+    float32. The limit is a power of two, and when it doubles each bin falls wholly inside a new
+    one.
     """
 
     def __init__(

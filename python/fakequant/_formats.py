@@ -76,7 +76,14 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class CodeBook:
-    """A table of 2 to 16 ascending values, kept as float32. A value's code is its position."""
+    """A table of 2 to 16 ascending values, kept as float32. A value's code is its position.
+
+    None may pass 2^100 in magnitude. Every rounding works. A tie is the mean of two neighbours, in
+    the arithmetic's type; "nearest_even" takes the lower, as does any mode between equal
+    magnitudes. "stochastic" measures from the lower neighbour. A value counts as clamped once it
+    lies over half of the last gap beyond an end. `cast` always saturates, and rounds into x's
+    dtype.
+    """
 
     values: Sequence[float]
 
@@ -132,7 +139,11 @@ def public_format(native: _core.Format) -> Format:
 
 @dataclass(frozen=True)
 class FormatInfo:
-    """A format's limits, under NumPy's names. Only a float format has more than the first three."""
+    """A format's limits, under NumPy's names. Only a float format has more than the first three.
+
+    They agree with `ml_dtypes.finfo`. `epsneg` is the gap under 1. `precision` is floor(-log10
+    eps), and never 0 for 8 bits or more. `resolution` is the value nearest to 10^-precision.
+    """
 
     bits: int
     max: float
@@ -163,7 +174,13 @@ def finfo(format: FormatLike) -> FormatInfo:
 
 
 def solve_uniform(low: float, high: float, format: FormatLike) -> tuple[float, int]:
-    """The smallest step whose grid covers [low, high] and holds 0 exactly, and its zero point."""
+    """The smallest step whose grid covers [low, high] and holds 0 exactly, and its zero point.
+
+    With k of the format's N steps below 0, the step is at least -low / k and high / (N - k). The
+    two k around N * -low / (high - low) are compared exactly, and the smaller wins a tie. The step
+    is rounded to nearest float64, and the zero point is min + k. The bounds must be finite, in
+    order, and not both 0.
+    """
     low = _core.in_default_float_environment(_checks.real, "low", low)
     high = _core.in_default_float_environment(_checks.real, "high", high)
     return _core.solve_uniform(low, high, native_format(format))

@@ -1,4 +1,4 @@
-"""The manual's Python examples run as they are written."""
+"""The manual's Python examples run as they are written, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -19,9 +19,7 @@ ROOT = Path(__file__).parents[2]
         "docs/calibration.md",
         "docs/export.md",
         "docs/formats.md",
-        "docs/onnx.md",
         "docs/optimize.md",
-        "docs/packed.md",
         "docs/paddle.md",
         "docs/prepare.md",
         "docs/serving.md",
@@ -37,3 +35,19 @@ def test_examples_run(page, tmp_path):
     script.write_text("\n".join(blocks), "utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    for link in re.findall(r"\]\((?!https:)([^)]+)\)", text):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link

@@ -273,6 +273,17 @@ class Calibrating(Generic[_Layer]):
         evaluation mode. Frozen ranges stay. With a target it also corrects biases for the mean
         error of the rounded weights. After an error or Ctrl-C the model is unchanged.
 
+        It reads `batches` once, and runs uncompiled, so neither old ranges nor the order matters.
+        It takes a prepared model, your own `FakeQuantize` layers, and Paddle's quanters and
+        observers. A layer that no batch reaches stays, with a warning.
+
+        Training leaves a held range alone, since following the abs-max would undo it. Another
+        `calibrate` replaces it, and `freeze_observers(model, False)` frees it. Zeros are not held.
+        With a `weight_method` other than "abs_max", a "dynamic" weight keeps its calibrated range.
+
+        For NVFP4 it sets the tensor's scale, and other blocks take only "abs_max". For an
+        asymmetric unsigned scheme, "kl" takes each side of 0 alone.
+
         Args:
             batches: Each is a tensor, a NumPy array, a dict of keyword arguments, or a tuple or
                 list whose first item is one of those, such as (images, labels).
@@ -313,6 +324,9 @@ class Calibrating(Generic[_Layer]):
 
     def load_calibration(self, model: _Model, path: PathLike) -> _Model:
         """Sets the model's ranges from a file as `calibrate` would, and returns the model.
+
+        It sets frozen ones too. The model may have other observers, be in the other framework or
+        never have run, but its layers' names, schemes and channels must agree.
 
         Raises:
             ValueError: The file is damaged, or does not fit a layer. The model is then unchanged.

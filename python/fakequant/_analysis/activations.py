@@ -58,6 +58,9 @@ class Activations:
         Scales are computed from each batch. A batch is a tensor, a dict of keyword arguments, or a
         tuple that starts with either; for others, pass `forward(model, batch)`. The model runs in
         evaluation mode on its own values, and is left as it was.
+
+        Each layer is measured alone, on the CPU, over all batches. One whose parent only borrows
+        its weight is skipped.
         """
         framework, chosen = self._models.framework, labelled(schemes)
         named = self._models.named_layers(model)

@@ -55,6 +55,9 @@ def analyze(tensors: Mapping[str, Any], schemes: SchemeLike | Iterable[SchemeLik
 
     `tensors` is a dict, nested or not, of NumPy arrays or of Paddle or torch tensors, such as a
     model's `state_dict()`. Those named as a layer's weight are rounded as `prepare` rounds them.
+
+    Tensors that are not dense floats with a finite value, and quantizers' state, are listed as
+    skipped.
     """
     if not isinstance(tensors, Mapping):
         raise _checks.wrong_type("tensors", "a dict from names to tensors", tensors)

@@ -181,6 +181,15 @@ class PackedModels(Generic[_Layer]):
         Quantized weights are stored as the packed codes that evaluation uses, and all else that a
         checkpoint keeps as it is.
 
+        A weight stays in float, and the loading model needs its quantizer, if it is computed,
+        turned off or never called, if another tensor shares its memory, or if the layers' own code
+        also reads it. One that is tied to a float weight is stored both ways, and tied ones that
+        are rounded alike once. PyTorch's extra state must suit `torch.load(weights_only=True)`.
+
+        Under LoRA the codes are the merged weight's, and the second factor is stored as 0, so the
+        loading model needs the same adapters, unmerged. With DoRA, a tied weight or an unused
+        adapter, all stay in float.
+
         Raises:
             ValueError: An observer has seen no data, a tensor has no values, or a weight holds a
                 NaN that has no code.
@@ -198,6 +207,11 @@ class PackedModels(Generic[_Layer]):
 
         The model needs the saved one's quantizers, though it may lack those of packed weights and
         of gradients. Tensors that have no values yet, as on the meta device, get them.
+
+        It must have the same framework and dtype, and not be offloaded yet. Weights get their
+        rounded values, though a few may move within their step so that the quantizer finds the same
+        scales. A weight's quantizer with another scheme, observer or sharing is turned off, so as
+        not to round them again, until `enable_quantization`.
 
         Raises:
             ValueError: The file is damaged, or does not fit. The model is then unchanged, as it is

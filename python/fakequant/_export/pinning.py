@@ -73,6 +73,9 @@ class Pinning(Generic[_Layer]):
         `scales` maps a name such as "fc.weight" to a `Quantized`, to a dict of `quantize`'s scale
         keywords, or to None for the scales that it has now; for experts, to a list of those. The
         default is None for every weight. It returns the model, which after an error is unchanged.
+
+        A `Quantized` has the scheme that `summary` shows. Weights that share a range are pinned
+        together.
         """
         named = self._models.stored_layers(model)
         weights, deployed = weight_rows(named), DeployedModel(self._models.framework, named)

@@ -42,6 +42,11 @@ class Unpreparing(Generic[_Layer]):
 
         Its weights stay as they are now. With `rounded` they take the values that evaluation gives
         them, so that the plain model computes what it did with only its weights quantized.
+
+        A weight that is tied to one rounded otherwise then gets a parameter of its own, which
+        transformers' `tie_weights` would join again. A computed one becomes a plain parameter, and
+        LoRA is merged. It refuses a weight that the model also reads in float, and a sharded one
+        that would need a new parameter.
         """
         with ExitStack() as undo:
             if _checks.flag("rounded", rounded):

@@ -11,6 +11,15 @@ from .site import Site
 class Standalone(Quantizer):
     """Rounds its input by `scheme`.
 
+    - Observers skip inf and NaN. A channel that has seen only zeros has the range 0.
+    - An asymmetric scheme tracks both ends. For NVFP4 it tracks the tensor's scale, which cannot be
+      learned. Other blocks keep a range each, so the tensor's shape must not change.
+    - A window has at most 2^24 updates, and may take 1 GiB at 4 bytes for each range and update.
+    - A learned range keeps at least 1/128 of its start, and goes back to that start if a step takes
+      it past 0. Build the optimizer after it, or call `update_on_step`: training raises after eight
+      backward passes if the optimizer of the weights beside it lacks it.
+    - A sparse PyTorch input is made dense.
+
     Args:
         observer: Where the range comes from: "dynamic", "moving_average", "running_max", "window"
             or "learned". The default is "dynamic" for blocks, and otherwise "moving_average".

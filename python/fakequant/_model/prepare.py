@@ -152,6 +152,18 @@ class Models(Generic[_Layer]):
 
         Without one, the same call again prepares the layers that are new. After an error the model
         is unchanged.
+
+        A pattern that matches nothing is an error, as is an `include` that no layer has, unless it
+        is "all". A gradient's scales are always computed. `outputs` takes the first item of a
+        tuple. An override may also have the keys of `include`. Quantizers are sublayers such as
+        `input_quantizer`, `weight_hh_l0_quantizer` and `quantized_output.quantizer`. A `Sequential`
+        does not count the last among its items, and its slices do not round its output.
+
+        Layers that `share` need the same schemes and observers. They share what would span the
+        fused layer: one range for a tensor or for each "in" channel, or a tensor scale, but no
+        dynamic scale of inputs. Learned ranges all get the group's gradient. If their inputs
+        differ, `calibrate` pools them; in training each follows its own, and evaluation takes the
+        largest.
         """
         named = self.named_layers(model)
         extras, asked = included(include)
@@ -312,11 +324,19 @@ class Models(Generic[_Layer]):
         return model
 
     def summary(self, model: _Layer) -> Summary:
-        """What `prepare` quantized, and every weight that is left in float, with the reason."""
+        """What `prepare` quantized, and every weight that is left in float, with the reason.
+
+        Only a run shows that a layer reads a sublayer's weight without calling it, so run the model
+        once, outside `torch.compile`. It also lists your own `FakeQuantize` layers and Paddle's
+        quanters.
+        """
         return summarize(self.framework, self.rules, self.named_layers(model))
 
     def freeze_observers(self, model: _Layer, frozen: bool = True) -> None:
-        """Stops, or restarts, every range in a model or one layer from moving."""
+        """Stops, or restarts, every range in a model or one layer from moving.
+
+        False also frees the ranges that `calibrate` holds. A checkpoint keeps this switch.
+        """
         _set_switch(self.named_layers(model), "frozen", frozen)
 
     def enable_quantization(self, model: _Layer, enabled: bool = True) -> None:

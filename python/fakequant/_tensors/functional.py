@@ -115,6 +115,14 @@ def cast(
     `rounding` is "nearest_even", "nearest_away", "nearest_zero", "toward_zero", "up", "down" or
     "stochastic". With `saturate`, overflow and inf give the format's bound. Element i takes draw
     `offset` + i of `seed`'s stream; with no seed, x's framework draws one. The gradient is a copy.
+
+    The bound is the format's last value that x's dtype can store. Without `saturate`, overflow
+    gives inf, or NaN in a format that has only that. It still gives the bound in a format with
+    neither, and for a finite value that a directed mode rounds towards zero. NaN passes through. A
+    zero keeps its sign, except in integers, "fnuz" formats and code books.
+
+    `seed` may be a tensor of one integer. `numpy.random.seed`, `torch.manual_seed` or `paddle.seed`
+    controls a missing one. Only "stochastic" draws.
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(cast, locals())  # type: ignore[no-any-return]
@@ -155,6 +163,26 @@ def fake_quantize(
     copies the gradient, or "clipped", which zeroes it where the code was clamped and is the default
     when `scale` or `range` is given. A `scale`, `range` or `zero_point` that requires a gradient
     gets that of LSQ.
+
+    Given scales have the shape of the scheme's groups, or are one number for all, and are finite:
+
+    - `scale` is positive, but may be 0 or negative where a computed one may. Under the arithmetic
+      "reciprocal" it is normal, or the least float8_e8m0fnu.
+    - `zero_point` is a code, and goes with `scale` in an asymmetric scheme.
+    - `range` is not negative.
+    - `tensor_scale` is one number from 2^-120 up, and cannot be learned. With `scale` too, the
+      blocks' own scales are recovered from the two.
+
+    The gradient is never rounded, and a computed scale counts as a constant. "clipped" saves a byte
+    for each element; with a learned scale, in Paddle's static graphs and under `torch.export` it
+    saves x and the scales.
+
+    Under LSQ, each element adds its gradient times (code - z) - x / scale to the scale's. A clamped
+    one adds its gradient times bound - z, and times -scale to the zero point's. A NaN adds nothing,
+    and the paper's 1 / sqrt(elements * max) is not applied. A range gets the scale's gradient over
+    the number that it is divided by. A learned zero point is rounded and clamped, under `no_grad`
+    too, and its gradient passes straight through. Keeping a scale positive is up to you. In PyTorch
+    only x's gradient has higher derivatives, and forward mode needs constant scales.
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(fake_quantize, locals())  # type: ignore[no-any-return]
@@ -196,6 +224,8 @@ def quantize_gradient(
 
     NaN and inf in the gradient stay as they are, so that loss scaling still sees an overflow. The
     scales are constants. They are read, and a missing seed is drawn, in this call.
+
+    With no scale, it computes one from each gradient. A given scale's value is checked only then.
     """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(quantize_gradient, locals())  # type: ignore[no-any-return]
@@ -213,7 +243,7 @@ class Quantized:
     """Real codes and what turns them back into values. A field that does not apply is None."""
 
     codes: Any
-    """An integer's value in the smallest dtype that holds it, or a float's bit pattern."""
+    """Unpacked, in the smallest dtype: an integer, a float's bits, or a place in a code book."""
     scheme: Scheme
     dtype: Any
     """The dtype of the values."""
@@ -237,7 +267,11 @@ def quantize(
     offset: int = 0,
     random_bits: int | None = None,
 ) -> Quantized:
-    """The codes and scales behind `fake_quantize`. They take no part in autograd."""
+    """The codes and scales behind `fake_quantize`. They take no part in autograd.
+
+    Passing the result's scales back as keywords gives the same codes, unless an MX block held NaN
+    or inf: only `dequantize` takes its NaN scale.
+    """
     if (adapter := find_caller(x, x)) is None:
         return symbolic_call(quantize, locals())  # type: ignore[no-any-return]
     dtype, scheme = _check(adapter, x), as_scheme(scheme)
@@ -253,7 +287,10 @@ def _code_dtype(scheme: str) -> str:
 
 
 def dequantize(q: Quantized) -> Any:
-    """The values that `fake_quantize` gives for the arguments that made `q`."""
+    """The values that `fake_quantize` gives for the arguments that made `q`.
+
+    An integer code cannot carry the -0 of Paddle's arithmetic. Codes are not checked.
+    """
     if not isinstance(q, Quantized):
         if is_symbol(q):
             return symbolic_call(dequantize, locals())

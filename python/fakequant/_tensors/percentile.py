@@ -14,6 +14,9 @@ def abs_percentile(x: Any, percentile: float, *, axis: int | None = None) -> Any
     As in a scheme, `axis` is the one that is kept: the result has a value for each index along it,
     and can be given as a `range`. It is 0 where there is no finite value. It has x's kind and
     device, is float32 unless x is float64, and takes no part in autograd.
+
+    On a GPU it sorts, in about 16 bytes a value or 32 for float64, and may wait for the device.
+    Keep it out of a training step.
     """
     adapter: Any = find_caller(x, x)
     if adapter is None:

@@ -241,6 +241,10 @@ def convert(model: _Model, *, inplace: bool = False) -> _Model:
     and their quanters are kept. A layer that no data reached while the rest of the model ran, such
     as a head for training only, raises if it is called.
 
+    The float weight stays beside the levels if the model came from `prepare` or reads it, and a
+    `state_dict` has the levels in float32. The result takes no float64, and an integer weight has
+    no -0. Where level * range overflows, the last bit may differ.
+
     Raises:
         ValueError: A quanter has seen no data, has mistaken a weight for an input or the reverse,
             or has a scheme that Paddle's operators cannot compute. The model is then unchanged.

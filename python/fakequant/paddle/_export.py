@@ -202,6 +202,11 @@ def export(
     `input_spec` lists an `InputSpec` or an example for each input, and `output_spec` the positions
     of the output tensors to keep.
 
+    An input takes its spec's name, or else that of `forward`'s argument, with _1, _2... if it is
+    taken. Positions count through lists and dicts. It needs eager mode, and for ONNX the extra
+    `paddle-onnx`. Without a target, a weight is stored in one byte a value, or two above 8 bits;
+    one that holds NaN or is computed stays in float32.
+
     Raises:
         ValueError: As for `convert`, for a layer that evaluation reaches.
         OSError: A file cannot be written whole.

@@ -14,6 +14,10 @@ class Quanter(QuanterFactory):
 
     The arguments are those of `FakeQuantize`, except that the scheme's axis may be "out" or "in",
     and a weight's observer is "dynamic" by default.
+
+    A global `QuantConfig` also wraps layers with no named axes, such as `ReLU`, so give one with
+    "axis=in" to `add_type_config`. Its first input tells whether it has a weight: a parameter of
+    the weight's shape is one, so a weight can be replaced or tied after `QAT.quantize`.
     """
 
     def __init__(
@@ -36,6 +40,8 @@ class Observer(QuanterFactory):
     """Records a range and changes nothing, for `paddle.quantization.PTQ`.
 
     It records in training and evaluation mode alike. The arguments are `Quanter`'s.
+
+    `calibrate` or `freeze_observers` stops it. It cannot learn.
     """
 
     def __init__(

@@ -79,6 +79,13 @@ def load_qat(model: nn.Layer, state_dict: Mapping[str, Any]) -> None:
     `model` is the same network, from `prepare` or with `Quanter`s. A checkpoint does not hold the
     bits or the `moving_rate`, so give those to them.
 
+    - "channel_wise_abs_max" is "axis=out", or "axis=1" for a transposed convolution with groups. A
+      weight's `FakeQuanterWithAbsMaxObserver` is `weight_observer="moving_average"`.
+    - Plain "int8", other observers and quantizers from `outputs` start from Paddle's ranges too.
+    - A global `QuantConfig` also rounds the inputs of layers such as `ReLU`. For its checkpoint,
+      give the same config `Quanter`s with "moving_average"; `set_state_dict` then works too.
+    - To go without an entry, such as PACT's `alpha`, delete it from the dict.
+
     Raises:
         ValueError: An entry is missing, left over or does not fit. The model is then unchanged.
     """

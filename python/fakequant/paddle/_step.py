@@ -94,6 +94,14 @@ def update_on_step(model: nn.Layer, optimizer: Any, process_group: Any = None) -
 
     Each step folds in the largest extremes of all training calls on all ranks. Learned ranges join
     the optimizer. The result's `remove()` undoes it.
+
+    - A call is rounded by the stored state folded with its own x, and stores nothing. A step makes
+      one collective, and a rank that skipped a layer or a step blocks nobody.
+    - A step that loss scaling skips stores nothing. Pass the object that the scaler steps.
+    - Learned ranges start from all ranks' abs-max. They join its first group, unless it or another
+      given optimizer has them. Call this before you load its checkpoint, and with an optimizer that
+      takes vectors.
+    - Call it again for a new optimizer. A copy of the model stores its own updates.
     """
     if not _compat.is_optimizer(optimizer):
         raise _checks.wrong_type("optimizer", "a Paddle optimizer", optimizer)

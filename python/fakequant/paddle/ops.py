@@ -6,6 +6,17 @@ widened. No argument is changed: new state comes back as an output, and under `i
 that was given comes back.
 
 `format` stands in for `bit_length`. A float format always rounds ties to even.
+
+`round_type=0` rounds ties to even, and 1 clips x to the scale and rounds ties away from zero. A
+format's largest value is at most 65535, and levels must fit x's dtype. `qmax` alone means a `qmin`
+of -qmax - 1. A negative axis counts from the end, except in the linear pair.
+
+The three `quantize_dequantize` operators and `moving_average_abs_max_scale` copy the gradient, and
+the others have none. Only an eager call with a copied or clipped gradient has a second derivative.
+
+Tensors may be strided or in oneDNN's layout, but not sparse or distributed. They are fetched to x's
+device, or from pinned memory to the current GPU. Under AMP, x keeps its dtype. A GPU is waited for
+only to fetch, to check a `zero_point`, or to check `iter` without `in_scales`.
 """
 
 from __future__ import annotations

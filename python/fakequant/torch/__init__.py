@@ -1,4 +1,16 @@
-"""fakequant for PyTorch: layers for quantization-aware training."""
+"""fakequant for PyTorch: layers for quantization-aware training.
+
+After this import, the functions of tensors trace with no graph break under `torch.compile` and
+`torch.export`, with dynamic shapes, any strides, autocast and checkpointing.
+
+- They become `torch.ops.fakequant.*`, which keep their gradients, give eager's bits and the strides
+  of `empty_like`, and are not fused. `make_fx`, TorchScript's tracer and dispatch modes see the
+  same; `torch.fx.symbolic_trace` records the function or layer.
+- Inductor may reorder calls that draw a seed, unless its `fallback_random` is set.
+- An error found while tracing comes inside the compiler's own. With dynamic shapes,
+  `quantize_gradient` checks its scales' shapes in the backward pass.
+- `torch.func` works. `vmap` quantizes each item alone, and refuses an observer that is training.
+"""
 
 from .._algorithms.calibrate import Calibrating as _Calibrating
 from .._algorithms.optimize.public import Optimizing as _Optimizing

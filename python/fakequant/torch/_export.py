@@ -35,6 +35,12 @@ def export_onnx(
     `torch.onnx.export`. Without `dynamic_shapes`, the first axis of each input may have any length
     that the model allows; `{}` fixes every shape.
 
+    The opset is 21, and past 1.5 GiB the weights go to `path`.data. It needs memory for a second
+    set of weights. Signed 8-bit codes are stored as uint8, with 128 added, and half precision is
+    cast to float32 and back. LSTM and GRU become ONNX's operators, so `proj_size` is refused. LoRA
+    is merged, and transformers' experts take any routing. Plain `torch.onnx.export` cannot
+    translate our operators.
+
     Raises:
         ValueError: ONNX cannot give a quantizer's bits, or an observer has seen no data. No file is
             then written. The model never changes.
@@ -58,6 +64,8 @@ def export(model: nn.Module, path: PathLike, example: Any = None, **options: Any
 
     A target that loads weights as codes also takes `tokenizer`, by default that of the place which
     the model came from, and `overwrite=True`, without which it replaces nothing.
+
+    With `overwrite`, a folder's other files stay. A path that ends in .gguf or .onnx is one file.
 
     Raises:
         ValueError: The model has no target, or a quantizer is turned off or has seen no data. No

@@ -81,6 +81,20 @@ class Optimizing(Generic[_Layer]):
 
         It works in place. After an error or Ctrl-C, each layer is as it was or finished.
 
+        To go on, call it again: the search starts from any pins. NaN or inf in a batch is an error
+        that names the layer. Sharded and offloaded models are refused.
+
+        A weight gets searched scales alone, and the result names it, if it saw no token; if it is
+        tied, read in float too, computed or under LoRA; if no product with it can be seen, as of an
+        embedding, a fused recurrent layer or Paddle's stacked experts; or if its scheme does not
+        round to nearest.
+
+        Factors come from a sixteenth of the batches, at least two. A calibrated input that is
+        scaled or rotated gets its abs-max, so call `calibrate` afterwards for another method. No
+        fold or rotation touches a frozen quantizer, weights that share more than a tensor scale, or
+        a model for an int8 engine. None also folds nothing into pinned weights or inputs whose
+        range clips.
+
         Args:
             batches: As for `calibrate`. "scales" and "rotate" can do without.
             methods: Some of "scales", "gptq", "awq", "smooth" and "rotate", in any order. None is
