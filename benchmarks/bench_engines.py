@@ -192,11 +192,11 @@ def paddle_twin(name):
 
 
 @paddle.no_grad()
-def compare_paddle(name, batches, held_out, folder, vnni):
+def compare_paddle(name, batches, held_out, folder):
     spec = [paddle.static.InputSpec([None, 3, 224, 224])]
     paddle.jit.save(paddle_twin(name), f"{folder}/float", spec)
     plain = in_paddle_inference(f"{folder}/float", "json")
-    model = fqp.prepare(paddle_twin(name), target="paddle" + "-vnni" * vnni, example=batches[0])
+    model = fqp.prepare(paddle_twin(name), target="paddle", example=batches[0])
     chosen = best_calibration(fqp, model, paddle.to_tensor, batches, logits(plain, batches))
     fqp.export(model, f"{folder}/ours", spec)
     ours = in_paddle_inference(f"{folder}/ours", "pdmodel")
@@ -211,7 +211,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"some of {', '.join(names)}")
     parser.add_argument("--text", default="/usr/share/common-licenses/GPL-3", help="for BERT")
-    parser.add_argument("--vnni", action="store_true", help="use all 8 bits")
+    parser.add_argument("--vnni", action="store_true", help="use all 8 bits in ONNX Runtime")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     pictures = [list(images(SAMPLES, seed)) for seed in (0, 1)]
@@ -225,7 +225,7 @@ def main():
                 model = timm.create_model(RESNETS[name], pretrained=True).eval()
                 compare_onnx(name, model, *pictures, folder, arguments.vnni)
             else:
-                compare_paddle(name.removeprefix("paddle-"), *pictures, folder, arguments.vnni)
+                compare_paddle(name.removeprefix("paddle-"), *pictures, folder)
 
 
 if __name__ == "__main__":
