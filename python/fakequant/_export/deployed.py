@@ -5,6 +5,7 @@ Nothing is computed until it is asked for, nothing is kept, and the model does n
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from .._layers.codes import Codes, codes_of, observed_scales, scheme_of
@@ -15,6 +16,7 @@ from .._model.patterns import Named, lineage
 from .._model.sites import Row, table
 from .._tensors.adapters import Tensor
 from .._tensors.arrays import check_readable
+from .._tensors.functional import Quantized
 from .._tensors.scales import Scales
 
 
@@ -61,6 +63,14 @@ class DeployedSite:
         with self.whole():
             check_readable(self.row.name, weight := self.row.weight())
             return codes_of(self.quantizer, weight)
+
+    def matrix(self) -> Quantized:
+        """Of a linear layer, with a row for each output. The scheme still has the layer's axes."""
+        q = self.codes().quantized
+        if self._model._framework.geometry(self.row.layer).out_first:
+            return q
+        arrays = Scales.of(q).given() | {"codes": q.codes}
+        return replace(q, **{name: each.T.copy() for name, each in arrays.items()})
 
     def scales(self) -> Scales:
         """Of an activation. It is empty if they are computed from each input."""

@@ -116,6 +116,9 @@ class Framework(Protocol):
     def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
         """Within it, hear(rows, matrix) gets the operands of each product, if they can be seen."""
 
+    def unloadable(self, model: Any, is_packed: bool) -> set[str]:
+        """The names of the weights that transformers cannot load as codes."""
+
     def is_tensor(self, value: object) -> bool: ...
 
     def as_input(self, value: Any, model: Any) -> Any:

@@ -55,9 +55,16 @@ class Server:
     # "fixed" if a scheme's scales are in its own format, or else where they take the model's dtype.
     scales: str = "fixed"
     has_negative_scales: bool = True
+    # The classes whose weights it takes, by name.
+    layers: Sequence[str] = ("Linear",)
+    # What their number of outputs must be a multiple of.
+    outputs: int = 1
     takes_experts: bool = False
     takes_head: bool = False
     needs_transformers: bool = True
+    # Whether `from_pretrained` loads its files, and whether packed codes then have another name.
+    is_pretrained: bool = False
+    renames_packed: bool = False
     # The classes of the models that it has, if not all.
     models: Sequence[str] = ()
 
@@ -121,6 +128,8 @@ _ALL = (
         # They corrupt one of vLLM's kernels.
         has_negative_scales=False,
         takes_experts=True,
+        is_pretrained=True,
+        renames_packed=True,
     ),
     Server(
         "gguf",
@@ -129,10 +138,12 @@ _ALL = (
         takes_head=True,
         models=[f"{each}ForCausalLM" for each in ("Llama", "Mistral", "Qwen2", "Qwen3")],
     ),
-    Server("bitsandbytes", ("nf4",)),
+    # Its kernel for AVX512-BF16 takes 32 rows at a time.
+    Server("bitsandbytes", ("nf4",), layers=("Linear", "Conv1D"), outputs=32, is_pretrained=True),
     Server(
         "onnxruntime",
         _integers(*(f"block={n}" for n in (32, 16, 64, 128, 256))),
+        layers=("Linear", "Conv1D"),
         takes_head=True,
         needs_transformers=False,
     ),

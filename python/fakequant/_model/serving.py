@@ -2,6 +2,7 @@
 
 import glob
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from .._layers.prepared import LINEAR, Derived
@@ -14,6 +15,7 @@ from .framework import Framework
 from .options import BySite, Options
 from .patterns import Named
 from .preparation import Preparation, prepared_already
+from .readers import weights_read
 from .rules import Coverage, Rules, own_class
 from .servers import SERVERS, Server
 
@@ -55,6 +57,10 @@ class Serving(Preparation):
                 raise prepared_already(name)
             if hasattr(layer, "get_base_layer"):
                 raise ValueError(f"{name} is an adapter, which an engine needs merged first")
+            if server.is_pretrained and type(layer).__name__ == "Llama4TextExperts":
+                raise ValueError(
+                    f"{server.name} does not cover Llama 4: its loader rebuilds {name}"
+                )
         for key in ("embedding", "attention", "kv_cache"):
             if values[key] is not None and key not in server.extras:
                 raise ValueError(f"{server.name} cannot round what include={key!r} names")
@@ -66,6 +72,8 @@ class Serving(Preparation):
         self._head = model.get_output_embeddings() if is_theirs else None
         self._embedding = model.get_input_embeddings() if self._head is not None else None
         self._is_tied = self._head is not None and self._head.weight is self._embedding.weight  # type: ignore[union-attr]
+        self._unloadable = cache(partial(framework.unloadable, model))
+        self._read = weights_read(named, only_calls=True) if server.is_pretrained else set()
         self.left: dict[str, str] = {}
 
     def _mark_late(self) -> None:
@@ -93,16 +101,31 @@ class Serving(Preparation):
             ):
                 return "loads experts with no zero point, tensor scale, tile or input range"
         elif layer is not self._embedding:
-            is_linear = stock is not None and stock.__name__ == "Linear"
-            if not is_linear or own_class(framework, layer).forward is not stock.forward:
+            is_linear, own = stock and stock.__name__ in server.layers, own_class(framework, layer)
+            # The loader may pass over a subclass.
+            if (
+                not is_linear
+                or own.forward is not stock.forward
+                or (server.is_pretrained and own is not stock)
+            ):
                 return f"has no kernel for {type(layer).__name__}"
             if name.rpartition(".")[2] in _ROUTERS and server.takes_experts:
                 return "keeps a router in float"
-        tile = scheme.block if isinstance(scheme.block, tuple) else (1, scheme.block or 1)
+        tile = (
+            scheme.block if isinstance(scheme.block, tuple) else (server.outputs, scheme.block or 1)
+        )
         lengths = shape[site.axes["out"]], shape[site.axes["in"]]
         for length, block in zip(lengths, tile, strict=True):
             if length % block:
                 return f"needs a multiple of {block}, and the weight has a side of {length}"
+        if id(layer) in self._read:
+            return "would keep only codes, and the model also reads the float weight"
+        format = scheme._native.format
+        is_packed = format.bits < 8 or (format.is_integer and "input" not in chosen)
+        if server.is_pretrained and f"{name}.{site.name}" in self._unloadable(
+            is_packed and server.renames_packed
+        ):
+            return "is read by transformers, which cannot load this weight as codes"
         return None
 
     def _fitted(self, layer: Any, options: Options) -> dict[str, Settings]:

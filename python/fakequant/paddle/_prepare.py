@@ -221,6 +221,9 @@ class _Paddle:
     def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def unloadable(self, model: nn.Layer, is_packed: bool) -> set[str]:
+        return set()
+
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
 

@@ -14,7 +14,7 @@ def write(job: Job) -> None:
     entries: dict[str, Tensor] = {}
     for name, (site,) in job.sites.items():
         with site.naming():
-            q = site.codes().quantized
+            q = site.matrix()
         # It has the first of two codes in the high half of a byte.
         stream = bits.pack(q.codes.reshape(-1, 2)[:, ::-1], q.scheme._native.format)
         codes = _compat.checkpoint_entries(job.model, {name: torch.from_numpy(stream)[:, None]})

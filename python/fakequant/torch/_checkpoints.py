@@ -2,19 +2,14 @@
 
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from .._tensors.arrays import Array
 from . import _compat
-from ._packed import STORAGE
+from ._loading import rearranged
 from ._served import Job
 from ._transformers import QUANTIZER_ENTRY, add_to_json
-
-
-def on_host(values: Array) -> Tensor:
-    return STORAGE.tensor(values, torch.empty(0))
 
 
 def float_entries(job: Job) -> dict[str, Tensor]:
@@ -25,18 +20,18 @@ def float_entries(job: Job) -> dict[str, Tensor]:
 
 def float_layers(job: Job) -> list[str]:
     """The linear layers that a loader would otherwise expect codes for."""
-    linear = (name for name, each in job.model.named_modules() if isinstance(each, nn.Linear))
+    kinds = nn.Linear, Conv1D
+    linear = (name for name, each in job.model.named_modules() if isinstance(each, kinds))
     return [name for name in linear if f"{name}.weight" not in job.sites]
 
 
 def save(job: Job, entries: dict[str, Tensor], config: dict[str, Any]) -> None:
     """`entries` are under the file's names already, and the model's float tensors join them."""
     model, floats = job.model, float_entries(job)
-    # In a quantized file, transformers takes experts that lie apart for codes.
+    # In a quantized file, transformers takes experts or filters that lie apart for codes.
+    apart = rearranged(model)
     stacks = {
-        name: floats.pop(name)
-        for name in list(floats)
-        if ".experts." in name and floats[name].ndim == 3
+        name: floats.pop(name) for name in list(floats) if name in apart and floats[name].ndim == 3
     }
     entries = _compat.checkpoint_entries(model, floats) | stacks | entries
     try:

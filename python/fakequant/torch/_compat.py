@@ -298,6 +298,11 @@ def checkpoint_entries(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return entries
 
 
+def kept_in_float32(model: Any) -> list[str]:
+    """Patterns of the layers in which transformers expects no codes."""
+    return list(model._keep_in_fp32_modules or ())
+
+
 def group_experts(layer: Any) -> None:
     """Has experts of transformers leave a loop over those that got tokens, which no trace takes."""
     config = vars(layer).get("config") if "has_gate" in vars(layer) else None

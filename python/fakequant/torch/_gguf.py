@@ -110,7 +110,9 @@ def write(job: Job) -> None:
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     writer = gguf.GGUFWriter(job.path, gguf.MODEL_ARCH_NAMES[architecture])
     _describe(writer, model)
-    ends = np.ravel(model.generation_config.eos_token_id or []).tolist()
+    ends = [
+        each for each in np.ravel(model.generation_config.eos_token_id).tolist() if each is not None
+    ]
     Vocabulary(job.tokenizer).add_to(writer, model.config.vocab_size, ends)
     if model.config.rope_parameters["rope_type"] != "default":
         writer.add_tensor("rope_freqs.weight", _frequency_factors(model))

@@ -49,7 +49,7 @@ def adapt(model: nn.Module) -> None:
             if (layer := site.row.layer) is None or site.quantizer._rotation:
                 continue
             with site.naming():
-                if (q := site.codes().quantized).dtype != np.float32:
+                if (q := site.matrix()).dtype != np.float32:
                     raise ValueError(f"MatMulNBits needs a model in float32, got {q.dtype}")
             (rows, columns), format = q.codes.shape, q.scheme._native.format
             operands = {

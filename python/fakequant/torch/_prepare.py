@@ -20,7 +20,7 @@ from .._layers.site import Geometry
 from .._model.patterns import Named
 from .._model.prepare import Models
 from .._model.summary import note_run
-from . import _compat, _fsdp, _offload
+from . import _compat, _fsdp, _loading, _offload
 from ._graph import PRIMITIVES, QuantizedGraph
 from ._layers import FakeQuantize
 
@@ -259,6 +259,9 @@ class _Torch:
 
     def products(self, hear: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
         return _compat.watching_products(hear)
+
+    def unloadable(self, model: nn.Module, is_packed: bool) -> set[str]:
+        return _loading.unloadable(model, is_packed)
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from serving.language_models import language_model
 from tiny_transformers import TOKENS
+from transformers.pytorch_utils import Conv1D
 
 
 def session(path):
@@ -22,9 +23,11 @@ def session(path):
 @pytest.mark.parametrize(
     "scheme", ["q4_0", "uint4:block=32", "int8:block=16", "int8:block=32,symmetric=false"]
 )
-def test_linear_layers_reach_the_kernel(scheme, tmp_path):
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_linear_layers_reach_the_kernel(scheme, is_transposed, tmp_path):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(96, 40), torch.nn.ReLU(), torch.nn.Linear(40, 8))
+    first = Conv1D(40, 96) if is_transposed else torch.nn.Linear(96, 40)
+    model = torch.nn.Sequential(first, torch.nn.ReLU(), torch.nn.Linear(40, 8))
     fqt.prepare(model, scheme, target="onnxruntime", example=(x := torch.randn(5, 96))[:2])
     assert "a side of 40" in fqt.summary(model).left["2.weight"]
     fqt.export(model, tmp_path / "m.onnx", input_names="x")

@@ -19,6 +19,11 @@ WEIGHTS = [
     *("uint8:axis=out", "int8", FLOAT8, f"{FLOAT8}:axis=out", f"{FLOAT8}:block=128x128"),
     *("nvfp4", "mxfp4"),
 ]
+_SMALL_EXPERTS = {
+    "num_experts": 4,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
 
 
 def rounded(model):
@@ -147,6 +152,49 @@ def test_bitsandbytes(dtype, tmp_path):
     # With AVX512-BF16 its kernel computes in bfloat16.
     assert_close(logits(model), logits(loaded), 0.03)
     assert AutoTokenizer.from_pretrained(tmp_path).encode("a cat") == tokenizer().encode("a cat")
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "options", "left"),
+    [
+        # Its initializer looks for the weight, unless that keeps its name.
+        (TARGET, "gpt_bigcode", {}, "transformer.h.0.mlp.c_proj.weight"),
+        # Its files join q, k and v.
+        (TARGET, "param2moe", _SMALL_EXPERTS, "model.layers.0.self_attn.q_proj.weight"),
+        # They stack the experts.
+        (TARGET, "granitemoe", {}, "model.layers.0.block_sparse_moe.experts.down_proj"),
+        # They cut a filter in three.
+        (TARGET, "olmo_hybrid", {"num_hidden_layers": 2}, "lm_head.weight"),
+        # Its forward reads the weight.
+        ("bitsandbytes", "mamba", {}, "backbone.layers.0.mixer.out_proj.weight"),
+        # It has one output.
+        (
+            "bitsandbytes",
+            "qwen2_moe",
+            _SMALL_EXPERTS,
+            "model.layers.0.mlp.shared_expert_gate.weight",
+        ),
+        ("bitsandbytes", "gpt2", {}, "lm_head.weight"),
+    ],
+)
+def test_what_transformers_cannot_load_as_codes_stays_in_float(
+    target, kind, options, left, tmp_path
+):
+    model = fqt.prepare(language_model(kind, **options), target=target)
+    assert left in fqt.summary(model).left
+    fqt.export(model, tmp_path)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map="cpu", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert_close(logits(model), logits(loaded), 1e-5 if target == TARGET else 0.03)
+
+
+def test_only_packed_codes_hide_a_weight_and_llama_4_is_refused():
+    model = fqt.prepare(language_model("gpt_bigcode"), FLOAT8, target=TARGET)
+    assert "transformer.h.0.mlp.c_proj" in rounded(model)
+    with pytest.raises(ValueError, match="does not cover Llama 4"):
+        fqt.prepare(language_model("llama4_text"), target=TARGET)
 
 
 @pytest.mark.parametrize(
