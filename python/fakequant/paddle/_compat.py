@@ -238,20 +238,47 @@ def old_operator(name: str, inputs: dict[str, Any], output: str, **attributes: A
     return y
 
 
+def old_program(graph: Path) -> Any:
+    """The message of a .pdmodel."""
+    return vars(framework_pb2)["ProgramDesc"].FromString(graph.read_bytes())
+
+
+def is_float32(tensor: Any) -> bool:
+    """Of a tensor in such a message."""
+    return bool(tensor.type.dense_tensor.tensor.data_type == tensor.type.FP32)
+
+
+def clip_message(source: str, target: str, bound: float) -> Any:
+    """An operator for such a message."""
+    bounds = {"min": -bound, "max": bound}
+    return vars(framework_pb2)["OpDesc"](
+        type="clip",
+        inputs=[{"parameter": "X", "arguments": [source]}],
+        outputs=[{"parameter": "Out", "arguments": [target]}],
+        attrs=[{"name": name, "type": "FLOAT", "f": each} for name, each in bounds.items()],
+    )
+
+
 def stored_parameters(graph: Path) -> set[str] | None:
     """Of a saved graph: those that its file of weights must hold. None if it is cut short."""
     try:
         if graph.suffix == ".pdmodel":
-            old = vars(framework_pb2)["ProgramDesc"].FromString(graph.read_bytes())
+            old = old_program(graph)
             names = {each.name for block in old.blocks for each in block.vars if each.persistable}
             # Its last field.
             return names - {"feed", "fetch"} if old.HasField("op_version_map") else None
         json.loads(graph.read_bytes())
     except (ValueError, DecodeError):
         return None
+    program = saved_program(graph)
+    return {each.name for each in program.global_block().all_parameters() if each.persistable}
+
+
+def saved_program(graph: Path) -> Any:
+    """Its blocks do not keep it alive."""
     program = paddle.static.Program()
     core.deserialize_pir_program(str(graph), program)
-    return {each.name for each in program.global_block().all_parameters() if each.persistable}
+    return program
 
 
 def narrow_attributes(graph: Path, operators: tuple[str, ...]) -> None:
@@ -259,7 +286,9 @@ def narrow_attributes(graph: Path, operators: tuple[str, ...]) -> None:
 
     def narrowed(item: dict[str, Any]) -> dict[str, Any]:
         for each in item.get("A", ()) if str(item.get("#")).partition(".")[2] in operators else ():
-            each["AT"]["#"] = each["AT"]["#"].replace("a_f64", "a_f32")
+            is_list = each["AT"]["#"].endswith("a_array")
+            for value in each["AT"]["D"] if is_list else [each["AT"]]:
+                value["#"] = value["#"].replace("a_f64", "a_f32")
         return item
 
     graph.write_text(json.dumps(json.loads(graph.read_bytes(), object_hook=narrowed)))

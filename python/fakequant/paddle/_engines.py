@@ -23,6 +23,7 @@ from .._layers.prepared import GRAPH_SLOT
 from .._layers.quantizer import Quantizer
 from .._tensors.arrays import Array
 from . import _compat
+from ._fences import add_fences
 from ._graph import PRIMITIVES
 
 # In opset 17, Shape takes an end and layer norm is one operator.
@@ -31,9 +32,35 @@ import sys, paddle2onnx
 paddle2onnx.export(*sys.argv[1:], opset_version=17, enable_optimize=False, optimize_tool=None)
 """
 # Paddle 3.3 stores their numbers in float64, of which Paddle2ONNX 2.1 makes garbage.
-_READ_AS_FLOAT32 = "leaky_relu", "softplus", "group_norm", "pad3d", "logit"
+_READ_AS_FLOAT32 = (
+    *("leaky_relu", "softplus", "group_norm", "pad3d", "logit"),
+    *(f"{each}_interp" for each in ("nearest", "linear", "bilinear", "bicubic", "trilinear")),
+)
 # Saves the model with its graph at that path.
 Save = Callable[[Path], None]
+
+
+def check_sizes(graph: Path, container: str) -> None:
+    """Refuses a saved graph that pools or resizes by a ratio that would be misread."""
+    program = _compat.saved_program(graph)
+    for op in program.global_block().ops:
+        name = op.name().removeprefix("pd_op.")
+        if container == "onnx" and op.attrs().get("adaptive"):
+            fault, order = "Paddle2ONNX misreads an adaptive pool", 1
+        elif container == "pdmodel" and name == "nearest_interp":
+            fault, order = "Paddle Inference misreads a nearest interpolation", -1
+        else:
+            continue
+        shapes = list(op.operand_source(0).shape), list(op.result(0).shape)
+        if any(
+            large % small
+            for large, small in zip(*shapes[::order], strict=True)
+            if min(large, small) > 0
+        ):
+            raise ValueError(
+                f"{fault} from {shapes[0]} to {shapes[1]}. It needs each size "
+                f"{'before' if order > 0 else 'after'} to be a multiple of the other."
+            )
 
 
 def _write_onnx(graph: Any, deployed: DeployedGraph, save: Save, path: Path) -> None:
@@ -50,6 +77,7 @@ def _write_onnx(graph: Any, deployed: DeployedGraph, save: Save, path: Path) -> 
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"model.{each}") for each in ("json", "pdiparams", "onnx")]
         save(files[0])
+        check_sizes(files[0], "onnx")
         _compat.narrow_attributes(files[0], _READ_AS_FLOAT32)
         # In a process of its own, since it aborts on an operator that it lacks.
         done = subprocess.run(
@@ -69,10 +97,8 @@ class Pairs(nn.Layer):
     def __init__(self, deployed: DeployedGraph) -> None:
         super().__init__()
         self._deployed, self._count = deployed, itertools.count()
-        # The engine fails if it is to concatenate unsigned codes with signed ones.
         signs = {(each.group, each.is_positive) for each in deployed.plan.points}
-        self._mixed = {group for group, sign in signs if (group, not sign) in signs}
-        # And where it fuses an add, it gives the sum the other operand's sign, whether that fits.
+        # Where the engine fuses an add, the sum gets the other operand's sign, whether that fits.
         self._unfused = {
             own
             for a, b, total in deployed.plan.adds
@@ -108,8 +134,7 @@ class Pairs(nn.Layer):
         is_operand = (
             point.maker == "layer" and not point.is_positive and point.group in self._unfused
         )
-        is_pooled = point.maker == "mean" and point.group in self._mixed
-        if is_operand or is_pooled or point.maker == "float mean":
+        if is_operand or point.maker == "float mean":
             return self._fenced(x, grid)
         # It wants the pair after a fused activation, and an integer layer puts its own.
         return x if point.clamps or point.maker == "float" else self._pair(x, grid)
@@ -134,13 +159,18 @@ class Pairs(nn.Layer):
 
     def layer(self, index: int, layer: Any, x: Tensor) -> Any:
         integers, call = self._deployed.layer(index), self._deployed.plan.calls[index]
-        x = self._fenced(x, integers.input) if call.group in self._mixed else x
         if (geometry := integers.geometry).groups is None:
             y = self._linear(x, integers)
         else:
             convolve = lambda x, weight: with_tensors(layer, weight, None, x)  # noqa: E731
             y = self._convolved(convolve, x, integers, geometry.channel_axis)
-        return y if call.point is None else self.point(call.point, y)
+        if call.point is None:
+            return y
+        point = self._deployed.plan.points[call.point]
+        # This result replaces all up to its point, and so an activation there.
+        if point.is_positive and not point.clamps:
+            y = nn.functional.relu(y)
+        return self.point(call.point, y)
 
 
 def write(model: Any, save: Save, path: Path) -> None:
@@ -159,4 +189,5 @@ def write(model: Any, save: Save, path: Path) -> None:
     graph.pairs = vars(graph)["_writer"] = Pairs(deployed)
     with _compat.old_ir():
         save(path)
+    add_fences(path)
     path.with_suffix(".pdiparams.info").unlink(missing_ok=True)

@@ -151,27 +151,35 @@ def _save(entry: _Entry, specs: list[Any], graph: Path) -> None:
         )
 
 
-def _rehearse(model: nn.Layer, example: Any) -> None:
-    """Paddle has dropped many of its functions from the old IR, `matmul` among them."""
+def _rehearse(container: str, model: nn.Layer, example: Any) -> None:
     args, kwargs = arguments(PADDLE, model, example)
     call = inspect.signature(PADDLE.inner_forward(model)).bind(*args, **kwargs)
     if kwargs:
         call.apply_defaults()
-    copied = copy.deepcopy(model)
-    try:
-        with tempfile.TemporaryDirectory() as folder, old_ir():
-            _save(_Entry(copied, None), _named_specs(copied, call.args), Path(folder, "m.pdmodel"))
-    except OSError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().splitlines()[-1].strip()
-        raise ValueError(
-            "the target 'paddle' needs Paddle's old IR, which cannot trace this model, as shown "
-            f"above. The target 'onnxruntime' does not need it. {cause}"
-        ) from error
+
+    def save(graph: Path, needed: str) -> None:
+        copied = copy.deepcopy(model)
+        try:
+            _save(_Entry(copied, None), _named_specs(copied, call.args), graph)
+        except OSError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().splitlines()[-1].strip()
+            raise ValueError(
+                f"{needed} cannot trace this model, as shown above. {cause}"
+            ) from error
+
+    with tempfile.TemporaryDirectory() as folder:
+        save(graph := Path(folder, "m.json"), "export needs jit.save, which")
+        _engines.check_sizes(graph, container)
+        if container == "pdmodel":
+            # Paddle has dropped many of its functions from the old IR, `matmul` among them.
+            with old_ir():
+                needed = "unlike 'onnxruntime', the target 'paddle' needs Paddle's old IR, which"
+                save(graph.with_suffix(".pdmodel"), needed)
 
 
-MODELS.rehearsals["pdmodel"] = _rehearse
+MODELS.rehearsals |= {each: partial(_rehearse, each) for each in ("onnx", "pdmodel")}
 
 
 def _check_quantizers(named: Named) -> None:
