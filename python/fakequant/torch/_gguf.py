@@ -101,22 +101,13 @@ def _tensors(job: Job) -> Iterator[tuple[str, str, Array]]:
             yield name, *blocks(site.codes().quantized)
 
 
-def write(job: Job) -> None:
+def _stored(job: Job) -> Iterator[tuple[str, str, Array]]:
+    """The same, as the file has them."""
     model = job.model
-    check(model)
-    if job.tokenizer is None:
-        raise ValueError("a GGUF file holds its tokenizer, and the model has none: pass tokenizer=")
     architecture, width = _ARCHITECTURES[model.config.model_type], _head_width(model)
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-    writer = gguf.GGUFWriter(job.path, gguf.MODEL_ARCH_NAMES[architecture])
-    _describe(writer, model)
-    ends = [
-        each for each in np.ravel(model.generation_config.eos_token_id).tolist() if each is not None
-    ]
-    Vocabulary(job.tokenizer).add_to(writer, model.config.vocab_size, ends)
     if model.config.rope_parameters["rope_type"] != "default":
-        writer.add_tensor("rope_freqs.weight", _frequency_factors(model))
-    kinds: Counter[str] = Counter()
+        yield "rope_freqs.weight", "F32", _frequency_factors(model)
     for name, kind, rows in _tensors(job):
         if architecture == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("q_proj", "k_proj"):
             # It rotates neighbouring channels, where transformers pairs the halves of a head.
@@ -125,9 +116,24 @@ def write(job: Job) -> None:
             )
         if (own := names.get_name(name, (".weight", ".bias"))) is None:
             raise ValueError(f"gguf has no place for {name}")
-        writer.add_tensor(
-            own, np.ascontiguousarray(rows), raw_dtype=gguf.GGMLQuantizationType[kind]
-        )
+        yield own, kind, np.ascontiguousarray(rows)
+
+
+def write(job: Job) -> None:
+    model = job.model
+    check(model)
+    if job.tokenizer is None:
+        raise ValueError("a GGUF file holds its tokenizer, and the model has none: pass tokenizer=")
+    architecture = _ARCHITECTURES[model.config.model_type]
+    writer = gguf.GGUFWriter(job.path, gguf.MODEL_ARCH_NAMES[architecture])
+    _describe(writer, model)
+    ends = [e for e in np.ravel(model.generation_config.eos_token_id).tolist() if e is not None]
+    Vocabulary(job.tokenizer).add_to(writer, model.config.vocab_size, ends)
+    kinds: Counter[str] = Counter()
+    # Each is made twice, since keeping all until the header is written would add half to the model.
+    for name, kind, rows in _stored(job):
+        own = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor_info(name, rows.shape, rows.dtype, rows.nbytes, own)
         kinds[kind] += rows.ndim > 1
     usual = kinds.most_common(1)[0][0]
     label = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(usual, f"MOSTLY_{usual}")
@@ -135,6 +141,8 @@ def write(job: Job) -> None:
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        writer.write_ti_data_to_file()
+        for *_, rows in _stored(job):
+            writer.write_tensor_data(rows)
     finally:
         writer.close()
