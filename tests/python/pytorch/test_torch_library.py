@@ -134,6 +134,8 @@ def test_one_graph_serves_every_shape(layout):
 def test_inductor_gives_the_eager_bits():
     # These spare it most of its runs of the C++ compiler.
     options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    # It ignores the first if it has compiled before, and would keep that code for other processes.
+    options["fx_graph_cache"] = False
     function = compiled(chain, "inductor", dynamic=True, options=options)
     assert_same_results(function, chain, *chain_inputs(layout="channels_last"))
 
