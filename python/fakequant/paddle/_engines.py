@@ -40,11 +40,20 @@ _READ_AS_FLOAT32 = (
 Save = Callable[[Path], None]
 
 
-def check_sizes(graph: Path, container: str) -> None:
-    """Refuses a saved graph that pools or resizes by a ratio that would be misread."""
+def check_operators(graph: Path, container: str) -> None:
+    """Refuses a saved graph that would be misread: for a pool or a resizing, by its sizes."""
     program = _compat.saved_program(graph)
     for op in program.global_block().ops:
         name = op.name().removeprefix("pd_op.")
+        if container == "pdmodel" and name == "pad":
+            raise ValueError(
+                "Paddle Inference crashes on padding that is given for every axis. Give it for the "
+                "spatial axes alone."
+            )
+        if container == "onnx" and op.attrs().get("approximate") and name == "gelu":
+            raise ValueError(
+                "Paddle2ONNX takes an approximate GELU for the exact one. Write it out."
+            )
         if container == "onnx" and op.attrs().get("adaptive"):
             fault, order = "Paddle2ONNX misreads an adaptive pool", 1
         elif container == "pdmodel" and name == "nearest_interp":
@@ -77,7 +86,7 @@ def _write_onnx(graph: Any, deployed: DeployedGraph, save: Save, path: Path) -> 
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"model.{each}") for each in ("json", "pdiparams", "onnx")]
         save(files[0])
-        check_sizes(files[0], "onnx")
+        check_operators(files[0], "onnx")
         _compat.narrow_attributes(files[0], _READ_AS_FLOAT32)
         # In a process of its own, since it aborts on an operator that it lacks.
         done = subprocess.run(

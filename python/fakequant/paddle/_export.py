@@ -171,7 +171,7 @@ def _rehearse(container: str, model: nn.Layer, example: Any) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         save(graph := Path(folder, "m.json"), "export needs jit.save, which")
-        _engines.check_sizes(graph, container)
+        _engines.check_operators(graph, container)
         if container == "pdmodel":
             # Paddle has dropped many of its functions from the old IR, `matmul` among them.
             with old_ir():

@@ -69,6 +69,7 @@ JOINS = {
         net.a(x), 0.6, training=False, mode="downscale_in_infer"
     ),
     "a difference": lambda net, x: (y := net.a(x)) - F.avg_pool2d(y, 3, 1, 1),
+    "padding": lambda net, x: F.pad(net.a(x), [1, 1, 1, 1]),
     "upsampling": lambda net, x: F.interpolate(net.a(x), scale_factor=2),
 }
 
@@ -97,6 +98,18 @@ def test_what_lies_between_layers(join, target, tmp_path):
 def test_sizes_that_would_be_misread_are_refused_at_once(target, layer):
     with pytest.raises(ValueError, match=r"misreads .* from \[2, 4, 12, 12\]"):
         calibrated(PADDLE, nn.Sequential(nn.Conv2D(3, 4, 1), layer), target)
+
+
+@pytest.mark.parametrize(
+    ("target", "join", "message"),
+    [
+        ("paddle", lambda net, x: F.pad(net.a(x), [0, 0, 0, 0, 1, 1, 1, 1]), "every axis"),
+        ("onnxruntime", lambda net, x: F.gelu(net.a(x), approximate=True), "approximate GELU"),
+    ],
+)
+def test_so_are_operators(target, join, message):
+    with pytest.raises(ValueError, match=message):
+        calibrated(PADDLE, Between(join).eval(), target)
 
 
 def test_export_refuses_them_at_another_size_than_the_examples(tmp_path):
